@@ -1,0 +1,63 @@
+#include "base/host.h"
+
+#include "base/common.h"
+#include "base/file.h"
+
+#include <math.h>
+#include <sched.h>
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+/* What follows `prefix` on the first line of a /proc or /sys file that starts with it, or "". */
+static mu_path find_line(const char *path, const char *prefix)
+{
+    mu_path line, found = {""};
+    FILE *file = fopen(path, "re");
+    while (file && !found.text[0] && fgets(line.text, sizeof line.text, file)) {
+        line.text[strcspn(line.text, "\n")] = '\0';
+        if (strncmp(line.text, prefix, strlen(prefix)) == 0)
+            found = mu_path_of("%s", line.text + strlen(prefix));
+    }
+    if (file)
+        fclose(file);
+    return found;
+}
+
+/* The tightest "AMOUNT [PERIOD]" under `name` in our cgroup and those above it. */
+static double cgroup_limit(const char *name)
+{
+    double limit = INFINITY;
+    mu_path group = find_line("/proc/self/cgroup", "0::");
+    for (; group.text[0] == '/'; group = mu_path_parent(group.text)) {
+        mu_path line = find_line(mu_path_of("/sys/fs/cgroup%s/%s", group.text, name).text, "");
+        char *rest;
+        double amount = strtod(line.text, &rest);
+        if (amount > 0)
+            limit = fmin(limit, amount / fmax(strtod(rest, NULL), 1));
+        if (!group.text[1])
+            break;
+    }
+    return limit;
+}
+
+int mu_host_core_share(int ranks)
+{
+    cpu_set_t mask;
+    double online = (double)sysconf(_SC_NPROCESSORS_ONLN);
+    double allowed = sched_getaffinity(0, sizeof mask, &mask) == 0 ? CPU_COUNT(&mask) : online;
+    /* A launcher may have bound this rank to its share already, or left all ranks one mask. */
+    double share = fmin(allowed, fmin(online, ceil(cgroup_limit("cpu.max"))) / ranks);
+    return (int)fmax(share, 1);
+}
+
+int64_t mu_host_memory(void)
+{
+    double physical = (double)sysconf(_SC_PHYS_PAGES) * (double)sysconf(_SC_PAGESIZE);
+    return (int64_t)fmin(physical, cgroup_limit("memory.max"));
+}
+
+int64_t mu_host_peak_memory(void)
+{
+    return strtoll(find_line("/proc/self/status", "VmHWM:").text, NULL, 10) * MU_KIB;
+}

@@ -1,0 +1,13 @@
+/* What this process may use of its machine, under its affinity mask and its cgroup's limits. */
+#pragma once
+
+#include <stdint.h>
+
+/* The cores for each of `ranks` that share the node; at least 1. */
+int mu_host_core_share(int ranks);
+
+/* Bytes of memory. */
+int64_t mu_host_memory(void);
+
+/* The most memory that this process has had resident, in bytes. */
+int64_t mu_host_peak_memory(void);

@@ -1,0 +1,20 @@
+/*
+ * Compute threads. The caller cuts work into numbered tasks, and whichever thread is free takes the
+ * next; so results may depend on how the work is cut, but never on the number of threads.
+ */
+#pragma once
+
+#include "base/error.h"
+
+#include <stdint.h>
+
+typedef struct mu_pool mu_pool;
+
+/* `thread` is in [0, threads), and selects scratch memory. The caller's own is 0. */
+typedef void mu_task(void *context, int64_t index, int thread);
+
+mu_pool *mu_pool_create(int threads, mu_error *error);
+void mu_pool_destroy(mu_pool *pool);
+
+/* Runs tasks [0, count) and returns when all are done. One thread calls this, and not from a task. */
+void mu_pool_run(mu_pool *pool, int64_t count, mu_task *task, void *context);

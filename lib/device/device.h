@@ -1,0 +1,202 @@
+/*
+ * The device interface: every operation of the model and the optimizer, as a table of functions.
+ *
+ * It assumes a GPU. The host cannot read a buffer, and operations are queued: they return nothing,
+ * run in order, and a failure shows at the next `finish`. They compute in fp32 and round once, to
+ * the dtype of the buffer they write. Matrices are row-major; strides and counts are in elements.
+ *
+ * A result depends only on the inputs and the shapes: never on threads or timing. For element-wise
+ * operations and `row_squares` it does not depend on the alignment or the count either, since those
+ * run on shards. One thread calls a device.
+ */
+#pragma once
+
+#include "base/dtype.h"
+#include "base/error.h"
+#include "base/text.h"
+
+#include <stdint.h>
+
+/* Elements in device memory. A buffer without `data` is absent. */
+typedef struct {
+    void *data;
+    mu_dtype dtype;
+} mu_buffer;
+
+static inline mu_buffer mu_buffer_at(mu_buffer buffer, int64_t index)
+{
+    if (buffer.data)
+        buffer.data = (char *)buffer.data + index * mu_dtype_size(buffer.dtype);
+    return buffer;
+}
+
+typedef struct {
+    mu_buffer buffer;
+    int64_t stride;
+    bool transposed;
+} mu_matrix;
+
+/* out[m, n] = alpha a[m, k] b[k, n] + beta addend[m, n]. `a` and `b` have one dtype. */
+typedef struct {
+    int64_t m, n, k;
+    mu_matrix a, b;
+    mu_buffer out;    /* dense */
+    mu_buffer addend; /* absent, `out` itself, or laid out like it */
+    float alpha, beta;
+    bool symmetric; /* the result is known to be: one triangle may be computed, both are written */
+} mu_product;
+
+/* RMSNorm over `groups` adjacent vectors of `width` in each of `rows` rows, `stride` apart. */
+typedef struct {
+    int64_t rows, groups, width, stride;
+    float eps;
+} mu_norm_shape;
+
+/* A row of qkv is one token's `heads` queries, then `kv_heads` keys, then `kv_heads` values. */
+typedef struct {
+    int64_t samples, seq_len, heads, kv_heads, head_dim;
+} mu_attention_shape;
+
+typedef struct {
+    mu_attention_shape shape;
+    mu_buffer qkv;      /* [samples seq_len, (heads + 2 kv_heads) head_dim] */
+    mu_buffer out;      /* [samples seq_len, heads head_dim] */
+    mu_buffer log_sums; /* fp32 [samples, heads, seq_len]: left by the forward pass for the backward */
+    void *workspace;
+} mu_attention;
+
+typedef struct {
+    float gradient_scale; /* unscales and clips */
+    float decay;          /* 1 - lr weight_decay */
+    float beta1, beta2, rest1, rest2; /* rest = 1 - beta, rounded once */
+    float step_size;                  /* lr / (1 - beta1^t) */
+    float correction;                 /* 1 / (1 - beta2^t) */
+    float eps;
+} mu_adamw_step;
+
+typedef struct {
+    float gradient_scale;
+    float beta, rest;
+    bool nesterov;
+} mu_momentum_step;
+
+typedef struct mu_device mu_device;
+
+/* One of several independent jobs. It queues on `device`, and owns the scratch of `lane`. */
+typedef void mu_device_job(mu_device *device, void *context, int64_t index, int lane);
+
+typedef struct {
+    void (*close)(mu_device *device);
+
+    /* Memory comes zeroed and aligned to MU_DEVICE_ALIGNMENT. The host can read `host` memory. */
+    void *(*allocate)(mu_device *device, int64_t bytes, bool host, mu_error *error);
+    void (*release)(mu_device *device, void *memory, int64_t bytes, bool host);
+
+    /* `upload` is done with `from` when it returns; `download` has filled `to` after `finish`. */
+    void (*upload)(mu_device *device, void *to, const void *from, int64_t bytes);
+    void (*download)(mu_device *device, void *to, const void *from, int64_t bytes);
+
+    /* Waits for all that is queued. Once it has failed, it always does. */
+    bool (*finish)(mu_device *device, mu_error *error);
+
+    /* Runs jobs [0, count), at most `lanes` of them at a time; `lanes` is 1 or `device->lanes`. */
+    void (*for_each)(mu_device *device, int64_t count, int lanes, mu_device_job *job, void *context);
+
+    void (*zero)(mu_device *device, mu_buffer out, int64_t count);
+    void (*convert)(mu_device *device, mu_buffer out, mu_buffer in, int64_t count);
+
+    /* sum = term if `first`, else sum + term; with the term rounded to `through` first. */
+    void (*accumulate)(mu_device *device, mu_buffer sum, mu_buffer term, mu_dtype through,
+                       bool first, int64_t count);
+
+    /* out = a x + b y; `y` may be absent, and either may be `out`. */
+    void (*combine)(mu_device *device, mu_buffer out, float a, mu_buffer x, float b, mu_buffer y,
+                    int64_t count);
+
+    void (*multiply)(mu_device *device, const mu_product *product);
+
+    /* out[row] = table[tokens[row]], and table_gradient[tokens[row]] += out_gradient[row] in row order. */
+    void (*embed)(mu_device *device, mu_buffer out, mu_buffer table, const int32_t *tokens,
+                  int64_t rows, int64_t width);
+    void (*embed_backward)(mu_device *device, mu_buffer table_gradient, mu_buffer out_gradient,
+                           const int32_t *tokens, int64_t rows, int64_t width);
+
+    /* values[row] += bias, and bias_gradient = the sum of the rows of out_gradient. */
+    void (*add_bias)(mu_device *device, mu_buffer values, mu_buffer bias, int64_t rows,
+                     int64_t width);
+    void (*bias_backward)(mu_device *device, mu_buffer bias_gradient, mu_buffer out_gradient,
+                          int64_t rows, int64_t width);
+
+    /* The backward pass sets weight_gradient, and sets or `adds` to in_gradient, which may be out_gradient. */
+    void (*norm)(mu_device *device, mu_buffer out, mu_buffer in, mu_buffer weight,
+                 mu_norm_shape shape);
+    int64_t (*norm_workspace)(const mu_device *device, mu_norm_shape shape);
+    void (*norm_backward)(mu_device *device, mu_buffer in_gradient, bool adds,
+                          mu_buffer weight_gradient, mu_buffer out_gradient, mu_buffer in,
+                          mu_buffer weight, mu_norm_shape shape, void *workspace);
+
+    /*
+     * RoPE, in place: turns the pairs (i, i + head_dim / 2) of each query and key. A row of `angles`
+     * (fp32 [seq_len, head_dim]) holds the cosines, then the sines. `backward` turns the other way.
+     */
+    void (*rotate)(mu_device *device, mu_buffer qkv, mu_buffer angles, mu_attention_shape shape,
+                   bool backward);
+
+    /* Causal grouped-query attention, in memory that is linear in seq_len. */
+    int64_t (*attention_workspace)(const mu_device *device, mu_attention_shape shape);
+    void (*attention)(mu_device *device, const mu_attention *attention);
+    void (*attention_backward)(mu_device *device, const mu_attention *attention,
+                               mu_buffer qkv_gradient, mu_buffer out_gradient);
+
+    /*
+     * out = silu(gate) up, where a row of gate_up is `width` gates, then `width` ups. The backward
+     * pass takes the gradient of `out` in `out`, and leaves the forward result there.
+     */
+    void (*swiglu)(mu_device *device, mu_buffer out, mu_buffer gate_up, int64_t rows, int64_t width);
+    void (*swiglu_backward)(mu_device *device, mu_buffer gate_up_gradient, mu_buffer out,
+                            mu_buffer gate_up, int64_t rows, int64_t width);
+
+    /*
+     * losses[row] = -log softmax(logits[row])[targets[row]], both fp32; `logits` is used up.
+     * `gradient`, if present, gets `scale` times the derivative, and may be `logits`.
+     */
+    void (*cross_entropy)(mu_device *device, mu_buffer losses, mu_buffer gradient, mu_buffer logits,
+                          const int32_t *targets, int64_t rows, int64_t width, float scale);
+
+    /* squares[row] = the sum of the squares of the fp32 values[row], in fp64. */
+    void (*row_squares)(mu_device *device, double *squares, mu_buffer values, int64_t rows,
+                        int64_t width);
+
+    /* out = in / max(sqrt(the sum of `squares`), eps), with `squares` as row_squares left them. */
+    void (*normalize)(mu_device *device, mu_buffer out, mu_buffer in, const double *squares,
+                      int64_t rows, int64_t width, double eps);
+
+    /* values[i, i] += amount, in a dense square matrix. */
+    void (*add_diagonal)(mu_device *device, mu_buffer values, float amount, int64_t size);
+
+    /* Updates the momentum, and replaces the fp32 gradient with the direction to orthogonalise. */
+    void (*momentum)(mu_device *device, mu_buffer momentum, mu_buffer gradient,
+                     const mu_momentum_step *step, int64_t count);
+
+    /* All four buffers are fp32. */
+    void (*adamw)(mu_device *device, mu_buffer weights, mu_buffer exp_avg, mu_buffer exp_avg_sq,
+                  mu_buffer gradient, const mu_adamw_step *step, int64_t count);
+} mu_device_ops;
+
+enum { MU_DEVICE_ALIGNMENT = 256 };
+
+struct mu_device {
+    const mu_device_ops *ops;
+    mu_text kind;       /* devices of one kind give the same bits: "cpu avx512" */
+    bool is_host;       /* its memory is the host's */
+    int lanes;          /* how many jobs `for_each` can run side by side */
+    int64_t logit_rows; /* how many rows of logits to hold at once */
+    int64_t capacity;   /* bytes; of a host device, shared by the ranks of a node */
+    int64_t overhead;   /* bytes that the back end itself takes of that */
+};
+
+/* Whether `name` is "auto", "cpu", "cuda" or "cuda:N". */
+bool mu_device_name_valid(const char *name);
+
+mu_device *mu_device_open(const char *name, int threads, mu_error *error);
+void mu_device_close(mu_device *device);
