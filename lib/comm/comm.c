@@ -1,0 +1,123 @@
+#include "comm/comm.h"
+
+#include "base/common.h"
+#include "base/json.h"
+
+#include <string.h>
+
+static void sum_alone(mu_comm *comm, int64_t *values, int count)
+{
+}
+
+static void share_alone(mu_comm *comm, const void *mine, void *all, const int64_t *sizes)
+{
+    memcpy(all, mine, (size_t)sizes[comm->rank]);
+}
+
+static void exchange_alone(mu_comm *comm, mu_channel channel)
+{
+}
+
+mu_comm mu_comm_alone(int rank, int ranks)
+{
+    static const mu_comm_ops ops = {.sum = sum_alone, .share = share_alone, .start = exchange_alone, .wait = exchange_alone};
+    return (mu_comm){.ops = &ops, .rank = rank, .ranks = ranks, .node_ranks = 1, .nodes = ranks};
+}
+
+void mu_comm_sum(mu_comm *comm, void *values, size_t size)
+{
+    comm->ops->sum(comm, values, (int)(size / sizeof(int64_t)));
+}
+
+static bool intact(const mu_comm *comm, mu_error *error)
+{
+    if (comm->failure.code != MU_OK)
+        *error = comm->failure;
+    return comm->failure.code == MU_OK;
+}
+
+/* Finds the lowest rank that is `in`, knowing that one is. Needs no memory, which may be short. */
+static bool is_lowest(mu_comm *comm, bool in)
+{
+    for (int bit = 1 << 30; bit; bit >>= 1) {
+        int64_t lower = in && !(comm->rank & bit);
+        if (bit < comm->ranks)
+            mu_comm_sum(comm, &lower, sizeof lower);
+        in &= !(lower && (comm->rank & bit));
+    }
+    return in;
+}
+
+bool mu_comm_agree(mu_comm *comm, bool ok, mu_error *error)
+{
+    int64_t failures = !ok;
+    mu_comm_sum(comm, &failures, sizeof failures);
+    if (failures == 0)
+        return intact(comm, error);
+    union {
+        mu_error error;
+        int64_t words[sizeof(mu_error) / sizeof(int64_t)];
+    } message = {.words = {0}};
+    if (is_lowest(comm, !ok)) {
+        mu_error_set(&message.error, error->code, "%s", error->text);
+        if (comm->rank > 0)
+            mu_error_prefix(&message.error, "rank %d", comm->rank);
+    }
+    mu_comm_sum(comm, &message, sizeof message);
+    if (intact(comm, error))
+        *error = message.error;
+    return false;
+}
+
+static json_t *parse_each(const mu_comm *comm, const char *texts, const int64_t *sizes, mu_error *error)
+{
+    json_t *values = json_array();
+    for (int rank = 0; rank < comm->ranks; texts += sizes[rank++]) {
+        if (sizes[rank] > 0 && json_array_append_new(values, json_loadb(texts, (size_t)sizes[rank], JSON_DECODE_ANY, NULL)) != 0) {
+            mu_error_set(error, MU_FAILED, "cannot read the message from rank %d", rank);
+            json_decref(values);
+            return NULL;
+        }
+    }
+    return values;
+}
+
+json_t *mu_comm_gather(mu_comm *comm, const json_t *mine, mu_error *error)
+{
+    json_t *values = NULL;
+    char *all = NULL;
+    char *text = mine ? mu_json_dump(mine, JSON_COMPACT, error) : NULL;
+    int64_t *sizes = mu_allocate(comm->ranks, sizeof *sizes, error);
+    if (!mu_comm_agree(comm, sizes && (text || !mine), error) || !sizes)
+        goto done;
+    sizes[comm->rank] = text ? (int64_t)strlen(text) : 0;
+    mu_comm_sum(comm, sizes, (size_t)comm->ranks * sizeof *sizes);
+    int64_t total = 0;
+    for (int rank = 0; rank < comm->ranks; rank++)
+        total += sizes[rank];
+    all = mu_allocate(total, 1, error);
+    if (!mu_comm_agree(comm, all, error))
+        goto done;
+    comm->ops->share(comm, text ? text : "", all, sizes);
+    values = parse_each(comm, all, sizes, error);
+    if (!mu_comm_agree(comm, values, error)) {
+        json_decref(values);
+        values = NULL;
+    }
+done:
+    free(all);
+    free(sizes);
+    free(text);
+    return values;
+}
+
+json_t *mu_comm_broadcast(mu_comm *comm, json_t *value, mu_error *error)
+{
+    json_t *all = NULL;
+    if (mu_comm_agree(comm, comm->rank > 0 || value, error))
+        all = mu_comm_gather(comm, comm->rank == 0 ? value : NULL, error);
+    json_decref(value);
+    value = json_incref(json_array_get(all, 0));
+    json_decref(all);
+    return value;
+}

@@ -1,0 +1,66 @@
+/*
+ * Collectives. They move bytes and add integers, and never add floats: neither MPI nor NCCL
+ * promises an order for that. Every rank makes the same calls in the same order, from one thread.
+ *
+ * The first failure is kept in `failure`, and later calls do nothing. mu_comm_agree reports it.
+ */
+#pragma once
+
+#include "base/error.h"
+#include "device/device.h"
+
+#include <jansson.h>
+#include <stdint.h>
+
+/* Device memory to send or fill. Between two ranks, sends and receives pair up in their order. */
+typedef struct {
+    int peer;
+    bool sends;
+    void *data;
+    int64_t bytes;
+} mu_transfer;
+
+/* Exchanges on different channels may be in flight together. */
+typedef enum { MU_CHANNEL_WEIGHTS, MU_CHANNEL_GRADIENTS, MU_CHANNELS } mu_channel;
+
+typedef struct mu_comm mu_comm;
+
+typedef struct {
+    /* Replaces each value with its sum over all ranks. */
+    void (*sum)(mu_comm *comm, int64_t *values, int count);
+
+    /* Gives everyone everyone's bytes, in rank order. `sizes` has each rank's count. */
+    void (*share)(mu_comm *comm, const void *mine, void *all, const int64_t *sizes);
+
+    /*
+     * An exchange is its `post`s, then `start`, then `wait`. It comes after the work that was
+     * queued on the device before `start`, and before that which is queued after `wait`.
+     */
+    void (*post)(mu_comm *comm, mu_channel channel, mu_transfer transfer);
+    void (*start)(mu_comm *comm, mu_channel channel);
+    void (*wait)(mu_comm *comm, mu_channel channel);
+} mu_comm_ops;
+
+struct mu_comm {
+    const mu_comm_ops *ops;
+    int rank, ranks;
+    int node_rank, node_ranks; /* among those on this machine */
+    int nodes;
+    double waited; /* seconds spent waiting for other ranks */
+    mu_error failure;
+};
+
+/* A rank that talks to nobody: a run of one, or a stand-in for one of many while planning. */
+mu_comm mu_comm_alone(int rank, int ranks);
+
+/* Adds up `size` bytes of int64_t values over all ranks, in place. */
+void mu_comm_sum(mu_comm *comm, void *values, size_t size);
+
+/* True if `ok` on every rank. Otherwise all get the error of the lowest rank that failed. */
+bool mu_comm_agree(mu_comm *comm, bool ok, mu_error *error);
+
+/* A new array of the values of all ranks that gave one, in rank order; or NULL on all ranks. */
+json_t *mu_comm_gather(mu_comm *comm, const json_t *mine, mu_error *error);
+
+/* Takes over rank 0's value, or its NULL and error, and returns the same on all ranks. */
+json_t *mu_comm_broadcast(mu_comm *comm, json_t *value, mu_error *error);

@@ -1,0 +1,163 @@
+#include "comm/mpi.h"
+
+#include "base/common.h"
+
+#include <limits.h>
+#include <mpi.h>
+#include <sched.h>
+
+typedef struct {
+    MPI_Request *requests;
+    int count, capacity;
+} request_list;
+
+typedef struct {
+    mu_comm comm;
+    request_list channels[MU_CHANNELS];
+} mpi_comm;
+
+static bool check(mu_comm *comm, int result, const char *call)
+{
+    if (result != MPI_SUCCESS && comm->failure.code == MU_OK) {
+        char text[MPI_MAX_ERROR_STRING];
+        int length;
+        MPI_Error_string(result, text, &length);
+        mu_error_set(&comm->failure, MU_INTERRUPTED, "%s failed on rank %d: %s", call, comm->rank, text);
+    }
+    return result == MPI_SUCCESS;
+}
+
+/* Makes the call unless an earlier one failed. */
+#define CALL(comm, function, ...) \
+    ((comm)->failure.code == MU_OK && check(comm, function(__VA_ARGS__), #function))
+
+/* MPI's own waits spin for ever. This one gives way to other ranks, and naps if it takes long. */
+static void complete(mu_comm *comm, MPI_Request *requests, int count)
+{
+    const double patience = 0.002;
+    double began = mu_now();
+    int done = 0;
+    while (CALL(comm, MPI_Testall, count, requests, &done, MPI_STATUSES_IGNORE) && !done) {
+        double waited = mu_now() - began;
+        if (waited < patience)
+            sched_yield();
+        else
+            nanosleep(&(struct timespec){.tv_nsec = waited < 10 * patience ? 20000 : 500000}, NULL);
+    }
+    comm->waited += mu_now() - began;
+}
+
+static void sum(mu_comm *comm, int64_t *values, int count)
+{
+    MPI_Request request;
+    if (CALL(comm, MPI_Iallreduce, MPI_IN_PLACE, values, count, MPI_INT64_T, MPI_SUM, MPI_COMM_WORLD, &request))
+        complete(comm, &request, 1);
+}
+
+static void share(mu_comm *comm, const void *mine, void *all, const int64_t *sizes)
+{
+    int *counts = mu_allocate(2 * (int64_t)comm->ranks, sizeof *counts, &comm->failure);
+    if (!counts)
+        return;
+    int *offsets = counts + comm->ranks;
+    int64_t total = 0;
+    for (int rank = 0; rank < comm->ranks; total += sizes[rank++]) {
+        counts[rank] = (int)sizes[rank];
+        offsets[rank] = (int)total;
+    }
+    if (total > INT_MAX)
+        mu_error_set(&comm->failure, MU_FAILED, "a control message is over 2 GiB");
+    MPI_Request request;
+    if (CALL(comm, MPI_Iallgatherv, mine, counts[comm->rank], MPI_BYTE, all, counts, offsets, MPI_BYTE, MPI_COMM_WORLD, &request))
+        complete(comm, &request, 1);
+    free(counts);
+}
+
+static MPI_Request *next_request(mu_comm *comm, request_list *list)
+{
+    if (list->count == list->capacity) {
+        int capacity = 2 * list->capacity + 64;
+        MPI_Request *requests = realloc(list->requests, (size_t)capacity * sizeof(MPI_Request));
+        if (!requests) {
+            mu_error_set(&comm->failure, MU_FAILED, "out of memory for MPI requests");
+            return NULL;
+        }
+        list->requests = requests;
+        list->capacity = capacity;
+    }
+    return &list->requests[list->count++];
+}
+
+/* MPI counts in int, so a long transfer goes in pieces. */
+static void post(mu_comm *comm, mu_channel channel, mu_transfer transfer)
+{
+    for (int64_t at = 0; at < transfer.bytes; at += MU_GIB) {
+        char *data = (char *)transfer.data + at;
+        int bytes = (int)mu_min(transfer.bytes - at, MU_GIB);
+        MPI_Request *request = next_request(comm, &((mpi_comm *)comm)->channels[channel]);
+        bool posted = transfer.sends ? CALL(comm, MPI_Isend, data, bytes, MPI_BYTE, transfer.peer, (int)channel, MPI_COMM_WORLD, request)
+                                     : CALL(comm, MPI_Irecv, data, bytes, MPI_BYTE, transfer.peer, (int)channel, MPI_COMM_WORLD, request);
+        if (!posted)
+            return;
+    }
+}
+
+/* A transfer in host memory starts when it is posted. */
+static void start(mu_comm *comm, mu_channel channel)
+{
+}
+
+static void wait_for(mu_comm *comm, mu_channel channel)
+{
+    request_list *list = &((mpi_comm *)comm)->channels[channel];
+    if (list->count > 0)
+        complete(comm, list->requests, list->count);
+    list->count = 0;
+}
+
+bool mu_mpi_launched(void)
+{
+    return getenv("OMPI_COMM_WORLD_SIZE") || getenv("PMIX_RANK") || getenv("PMI_RANK");
+}
+
+static bool find_place(mu_comm *comm)
+{
+    MPI_Comm node;
+    if (!CALL(comm, MPI_Comm_set_errhandler, MPI_COMM_WORLD, MPI_ERRORS_RETURN) ||
+        !CALL(comm, MPI_Comm_rank, MPI_COMM_WORLD, &comm->rank) ||
+        !CALL(comm, MPI_Comm_size, MPI_COMM_WORLD, &comm->ranks) ||
+        !CALL(comm, MPI_Comm_split_type, MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &node) ||
+        !CALL(comm, MPI_Comm_rank, node, &comm->node_rank) ||
+        !CALL(comm, MPI_Comm_size, node, &comm->node_ranks) || !CALL(comm, MPI_Comm_free, &node))
+        return false;
+    int64_t nodes = comm->node_rank == 0;
+    sum(comm, &nodes, 1);
+    comm->nodes = (int)nodes;
+    return comm->failure.code == MU_OK;
+}
+
+mu_comm *mu_mpi_open(mu_error *error)
+{
+    static const mu_comm_ops ops = {sum, share, post, start, wait_for};
+    mpi_comm *self = mu_allocate(1, sizeof *self, error);
+    if (!self)
+        return NULL;
+    self->comm.ops = &ops;
+    int provided;
+    if (CALL(&self->comm, MPI_Init_thread, NULL, NULL, MPI_THREAD_FUNNELED, &provided) && find_place(&self->comm))
+        return &self->comm;
+    *error = self->comm.failure;
+    free(self);
+    return NULL;
+}
+
+void mu_mpi_close(mu_comm *comm)
+{
+    int64_t barrier = 0;
+    sum(comm, &barrier, 1);
+    if (comm->failure.code == MU_OK)
+        MPI_Finalize();
+    for (int channel = 0; channel < MU_CHANNELS; channel++)
+        free(((mpi_comm *)comm)->channels[channel].requests);
+    free(comm);
+}

@@ -1,0 +1,13 @@
+/* Collectives over MPI. This is the only part of the library that links MPI. */
+#pragma once
+
+#include "comm/comm.h"
+
+/* Whether a launcher such as mpirun or srun started this process as a rank. */
+bool mu_mpi_launched(void);
+
+/* Joins the job. Once per process; the calling thread makes all later calls. */
+mu_comm *mu_mpi_open(mu_error *error);
+
+/* Waits for all ranks, and leaves the job. */
+void mu_mpi_close(mu_comm *comm);

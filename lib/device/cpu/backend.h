@@ -1,0 +1,49 @@
+/* What the files of the CPU back end share. */
+#pragma once
+
+#include "base/common.h"
+#include "base/pool.h"
+#include "device/device.h"
+
+#include <stdatomic.h>
+
+enum {
+    MU_CPU_GRAIN = 16384,            /* elements that are worth a task of their own */
+    MU_CPU_SCRATCH = 3 * 512 * 512, /* floats per thread, for widened tiles of a product */
+};
+
+typedef struct mu_cpu mu_cpu;
+struct mu_cpu {
+    mu_device device;
+    mu_device_ops ops;
+    int threads;
+    mu_pool *pool;  /* NULL in the view that a for_each job gets, which stays on its thread */
+    int thread;     /* of such a view */
+    float *scratch; /* [threads, MU_CPU_SCRATCH] */
+    mu_cpu *root;   /* the device that a view is of, or itself */
+    atomic_bool product_failed;
+};
+
+typedef void mu_cpu_kernel(const void *arguments, mu_range range, int thread);
+
+/* Cuts [0, total) into ranges of `grain`, and runs the kernel on each. */
+void mu_cpu_run(mu_device *device, int64_t total, int64_t grain, mu_cpu_kernel *kernel,
+                const void *arguments);
+
+/* The grain for a kernel over rows of `width`. */
+static inline int64_t mu_cpu_row_grain(int64_t width)
+{
+    return mu_max(1, MU_CPU_GRAIN / width);
+}
+
+/* Each kernel file fills in its part of the table, under a name that carries the instruction set. */
+#define MU_CPU_PARTS(X, set) \
+    X(elementwise, set) X(multiply, set) X(layers, set) X(norm, set) X(attention, set) X(optimizer, set)
+#define MU_CPU_DECLARE(part, set) void mu_cpu_install_##part##_##set(mu_device_ops *ops);
+#define MU_CPU_NAME(part, set) mu_cpu_install_##part##_##set
+#define MU_CPU_EXPAND(part, set) MU_CPU_NAME(part, set)
+#define MU_CPU_INSTALL(part) MU_CPU_EXPAND(part, MU_CPU_SET)
+
+MU_CPU_PARTS(MU_CPU_DECLARE, generic)
+MU_CPU_PARTS(MU_CPU_DECLARE, avx2)
+MU_CPU_PARTS(MU_CPU_DECLARE, avx512)

@@ -1,0 +1,202 @@
+#include "device/cpu/cpu.h"
+
+#include "base/host.h"
+#include "device/cpu/backend.h"
+
+#include <sys/mman.h>
+
+#if defined(__x86_64__)
+#include <xmmintrin.h>
+#endif
+
+#define INSTALLER(part, set) MU_CPU_NAME(part, set),
+
+typedef struct {
+    const char *name;
+    bool (*supported)(void);
+    void (*installers[8])(mu_device_ops *ops);
+} instruction_set;
+
+#if defined(__x86_64__)
+static bool has_avx2(void)
+{
+    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+}
+
+static bool has_avx512(void)
+{
+    return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+}
+#endif
+
+static const instruction_set instruction_sets[] = {
+#if defined(__x86_64__)
+    {"avx512", has_avx512, {MU_CPU_PARTS(INSTALLER, avx512)}},
+    {"avx2", has_avx2, {MU_CPU_PARTS(INSTALLER, avx2)}},
+#endif
+    {"generic", NULL, {MU_CPU_PARTS(INSTALLER, generic)}},
+};
+
+static const instruction_set *supported_set(int index)
+{
+    for (int i = 0; i < MU_COUNT(instruction_sets); i++) {
+        const instruction_set *set = &instruction_sets[i];
+        if ((!set->supported || set->supported()) && index-- == 0)
+            return set;
+    }
+    return NULL;
+}
+
+const char *mu_cpu_instruction_set(int index)
+{
+    const instruction_set *set = supported_set(index);
+    return set ? set->name : NULL;
+}
+
+typedef struct {
+    int64_t total, grain;
+    mu_cpu_kernel *kernel;
+    const void *arguments;
+} launch;
+
+static void run_range(void *context, int64_t index, int thread)
+{
+    const launch *job = context;
+#if defined(__x86_64__)
+    /* Subnormal numbers, which softmax makes in plenty, cost x86 a hundred cycles each. */
+    enum { FLUSH_SUBNORMALS = 0x8040 };
+    unsigned mode = _mm_getcsr();
+    _mm_setcsr(mode | FLUSH_SUBNORMALS);
+#endif
+    job->kernel(job->arguments, mu_range_piece(job->total, job->grain, index), thread);
+#if defined(__x86_64__)
+    _mm_setcsr(mode);
+#endif
+}
+
+void mu_cpu_run(mu_device *device, int64_t total, int64_t grain, mu_cpu_kernel *kernel,
+                const void *arguments)
+{
+    mu_cpu *cpu = (mu_cpu *)device;
+    launch job = {total, grain, kernel, arguments};
+    int64_t count = mu_divide_up(total, grain);
+    if (cpu->pool) {
+        mu_pool_run(cpu->pool, count, run_range, &job);
+        return;
+    }
+    for (int64_t index = 0; index < count; index++)
+        run_range(&job, index, cpu->thread);
+}
+
+typedef struct {
+    mu_cpu *cpu;
+    mu_device_job *job;
+    void *context;
+} job_list;
+
+static void run_job(void *context, int64_t index, int thread)
+{
+    const job_list *jobs = context;
+    mu_cpu *cpu = jobs->cpu;
+    mu_cpu view = {.device = cpu->device, .threads = cpu->threads, .thread = thread, .scratch = cpu->scratch, .root = cpu};
+    jobs->job(&view.device, jobs->context, index, thread);
+}
+
+static void for_each(mu_device *device, int64_t count, int lanes, mu_device_job *job, void *context)
+{
+    mu_cpu *cpu = (mu_cpu *)device;
+    if (lanes > 1) {
+        mu_pool_run(cpu->pool, count, run_job, &(job_list){cpu, job, context});
+        return;
+    }
+    for (int64_t index = 0; index < count; index++)
+        job(device, context, index, 0);
+}
+
+static void *allocate(mu_device *device, int64_t bytes, bool host, mu_error *error)
+{
+    void *memory = mmap(NULL, (size_t)bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (memory == MAP_FAILED) {
+        mu_error_set_errno(error, MU_FAILED, "cannot allocate %s", mu_text_size(bytes).text);
+        return NULL;
+    }
+    madvise(memory, (size_t)bytes, MADV_HUGEPAGE);
+    return memory;
+}
+
+static void release(mu_device *device, void *memory, int64_t bytes, bool host)
+{
+    munmap(memory, (size_t)bytes);
+}
+
+typedef struct {
+    char *to;
+    const char *from;
+} copy_arguments;
+
+static void copy_range(const void *arguments, mu_range bytes, int thread)
+{
+    const copy_arguments *copy = arguments;
+    memcpy(copy->to + bytes.first, copy->from + bytes.first, (size_t)bytes.count);
+}
+
+static void copy(mu_device *device, void *to, const void *from, int64_t bytes)
+{
+    mu_cpu_run(device, bytes, MU_MIB, copy_range, &(copy_arguments){to, from});
+}
+
+static bool finish(mu_device *device, mu_error *error)
+{
+    if (atomic_load(&((mu_cpu *)device)->root->product_failed))
+        return mu_fail(error, MU_FAILED, "a matrix product failed in oneDNN; is memory short?");
+    return true;
+}
+
+static int64_t scratch_bytes(const mu_cpu *cpu)
+{
+    return (int64_t)sizeof(float) * MU_CPU_SCRATCH * cpu->threads;
+}
+
+static void close_cpu(mu_device *device)
+{
+    mu_cpu *cpu = (mu_cpu *)device;
+    mu_pool_destroy(cpu->pool);
+    if (cpu->scratch)
+        release(device, cpu->scratch, scratch_bytes(cpu), true);
+    free(cpu);
+}
+
+mu_device *mu_cpu_open(const char *instruction_set_name, int threads, mu_error *error)
+{
+    const instruction_set *set = supported_set(0);
+    for (int i = 1; set && instruction_set_name && strcmp(set->name, instruction_set_name) != 0; i++)
+        set = supported_set(i);
+    if (!set) {
+        mu_error_set(error, MU_CONFIG, "this processor does not run %s", instruction_set_name);
+        return NULL;
+    }
+    mu_cpu *cpu = mu_allocate(1, sizeof *cpu, error);
+    if (!cpu)
+        return NULL;
+    cpu->ops = (mu_device_ops){.close = close_cpu, .allocate = allocate, .release = release, .upload = copy,
+                               .download = copy, .finish = finish, .for_each = for_each};
+    for (int i = 0; set->installers[i]; i++)
+        set->installers[i](&cpu->ops);
+    cpu->threads = threads;
+    cpu->root = cpu;
+    cpu->device = (mu_device){
+        .ops = &cpu->ops,
+        .kind = mu_text_of("cpu %s", set->name),
+        .is_host = true,
+        .lanes = threads,
+        .logit_rows = 256,
+        .capacity = mu_host_memory(),
+        .overhead = 40 * MU_MIB + scratch_bytes(cpu), /* the program, MPI and oneDNN */
+    };
+    if ((cpu->scratch = allocate(&cpu->device, scratch_bytes(cpu), true, error)) &&
+        (cpu->pool = mu_pool_create(threads, error)))
+        return &cpu->device;
+    close_cpu(&cpu->device);
+    return NULL;
+}

@@ -1,0 +1,10 @@
+/* The CPU back end. Its kernels are compiled once per instruction set, and picked at run time. */
+#pragma once
+
+#include "device/device.h"
+
+/* The name of the index-th instruction set that this processor runs, best first; then NULL. */
+const char *mu_cpu_instruction_set(int index);
+
+/* `instruction_set` is one of those names, or NULL for the best. */
+mu_device *mu_cpu_open(const char *instruction_set, int threads, mu_error *error);

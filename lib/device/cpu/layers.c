@@ -1,0 +1,195 @@
+/* The model's small row-wise operations: embeddings, biases, RoPE, SwiGLU and the loss. */
+#include "device/cpu/vector.h"
+
+#include <math.h>
+
+/* Sums down the rows are cut by columns, so that each element adds its terms in row order. */
+enum { TASK_COLUMNS = 128 };
+
+typedef struct {
+    mu_buffer out, in;
+    const int32_t *tokens;
+    int64_t rows, width;
+} row_arguments;
+
+static void embed_range(const void *arguments, mu_range rows, int thread)
+{
+    row_arguments with = *(const row_arguments *)arguments;
+    for (int64_t row = rows.first; row < rows.first + rows.count; row++)
+        copy_row(mu_buffer_at(with.out, row * with.width), mu_buffer_at(with.in, with.tokens[row] * with.width), with.width);
+}
+
+static void embed(mu_device *device, mu_buffer out, mu_buffer table, const int32_t *tokens,
+                  int64_t rows, int64_t width)
+{
+    mu_cpu_run(device, rows, mu_cpu_row_grain(width), embed_range, &(row_arguments){out, table, tokens, rows, width});
+}
+
+INLINE void add_row(mu_buffer sum, mu_buffer term, int64_t count)
+{
+    EACH_VECTOR (at, n, count)
+        store(sum, at, n, load(sum, at, n) + load(term, at, n));
+}
+
+/* Adds each row of `in` to the row of `out` that its token names, or to the first. */
+static void scatter_range(const void *arguments, mu_range columns, int thread)
+{
+    row_arguments with = *(const row_arguments *)arguments;
+    for (int64_t row = 0; row < with.rows; row++) {
+        int64_t target = with.tokens ? with.tokens[row] : 0;
+        add_row(mu_buffer_at(with.out, target * with.width + columns.first),
+                mu_buffer_at(with.in, row * with.width + columns.first), columns.count);
+    }
+}
+
+static void embed_backward(mu_device *device, mu_buffer table_gradient, mu_buffer out_gradient,
+                           const int32_t *tokens, int64_t rows, int64_t width)
+{
+    int64_t columns = rows * width > MU_CPU_GRAIN ? TASK_COLUMNS : width;
+    mu_cpu_run(device, width, columns, scatter_range, &(row_arguments){table_gradient, out_gradient, tokens, rows, width});
+}
+
+static void add_bias_range(const void *arguments, mu_range rows, int thread)
+{
+    row_arguments with = *(const row_arguments *)arguments;
+    for (int64_t row = rows.first; row < rows.first + rows.count; row++)
+        add_row(mu_buffer_at(with.out, row * with.width), with.in, with.width);
+}
+
+static void add_bias(mu_device *device, mu_buffer values, mu_buffer bias, int64_t rows,
+                     int64_t width)
+{
+    mu_cpu_run(device, rows, mu_cpu_row_grain(width), add_bias_range, &(row_arguments){values, bias, NULL, rows, width});
+}
+
+static void bias_backward(mu_device *device, mu_buffer bias_gradient, mu_buffer out_gradient,
+                          int64_t rows, int64_t width)
+{
+    device->ops->zero(device, bias_gradient, width);
+    embed_backward(device, bias_gradient, out_gradient, NULL, rows, width);
+}
+
+typedef struct {
+    mu_buffer qkv;
+    float *angles;
+    mu_attention_shape shape;
+    float direction;
+} rotate_arguments;
+
+static void rotate_range(const void *arguments, mu_range rows, int thread)
+{
+    rotate_arguments with = *(const rotate_arguments *)arguments;
+    mu_attention_shape shape = with.shape;
+    int64_t half = shape.head_dim / 2, stride = (shape.heads + 2 * shape.kv_heads) * shape.head_dim;
+    for (int64_t row = rows.first; row < rows.first + rows.count; row++) {
+        mu_buffer angles = floats(with.angles + row % shape.seq_len * shape.head_dim);
+        EACH_VECTOR (at, n, half) {
+            vector cosine = load(angles, at, n), sine = load(angles, half + at, n) * with.direction;
+            for (int64_t head = 0; head < shape.heads + shape.kv_heads; head++) {
+                int64_t first = row * stride + head * shape.head_dim + at;
+                vector x = load(with.qkv, first, n), y = load(with.qkv, first + half, n);
+                store(with.qkv, first, n, fused(x, cosine, -y * sine));
+                store(with.qkv, first + half, n, fused(y, cosine, x * sine));
+            }
+        }
+    }
+}
+
+static void rotate(mu_device *device, mu_buffer qkv, mu_buffer angles, mu_attention_shape shape,
+                   bool backward)
+{
+    mu_cpu_run(device, shape.samples * shape.seq_len, mu_cpu_row_grain(shape.heads * shape.head_dim), rotate_range,
+               &(rotate_arguments){qkv, angles.data, shape, backward ? -1.0f : 1.0f});
+}
+
+typedef struct {
+    mu_buffer out, gate_up, gradient; /* without `gradient`, the forward pass */
+    int64_t width;
+} swiglu_arguments;
+
+INLINE vector sigmoid(vector x)
+{
+    return 1 / (1 + power_of_two(larger(splat(-80), x) * (float)-M_LOG2E));
+}
+
+static void swiglu_range(const void *arguments, mu_range rows, int thread)
+{
+    swiglu_arguments with = *(const swiglu_arguments *)arguments;
+    for (int64_t row = rows.first; row < rows.first + rows.count; row++) {
+        int64_t outs = row * with.width, gates = 2 * outs, ups = gates + with.width;
+        EACH_VECTOR (at, n, with.width) {
+            vector gate = load(with.gate_up, gates + at, n), up = load(with.gate_up, ups + at, n);
+            vector opening = sigmoid(gate), silu = gate * opening;
+            if (with.gradient.data) {
+                vector incoming = load(with.out, outs + at, n);
+                store(with.gradient, gates + at, n, incoming * up * fused(silu, 1 - opening, opening));
+                store(with.gradient, ups + at, n, incoming * silu);
+            }
+            store(with.out, outs + at, n, silu * up);
+        }
+    }
+}
+
+static void swiglu_backward(mu_device *device, mu_buffer gate_up_gradient, mu_buffer out,
+                            mu_buffer gate_up, int64_t rows, int64_t width)
+{
+    mu_cpu_run(device, rows, mu_cpu_row_grain(width), swiglu_range, &(swiglu_arguments){out, gate_up, gate_up_gradient, width});
+}
+
+static void swiglu(mu_device *device, mu_buffer out, mu_buffer gate_up, int64_t rows, int64_t width)
+{
+    swiglu_backward(device, (mu_buffer){0}, out, gate_up, rows, width);
+}
+
+typedef struct {
+    float *losses, *logits;
+    mu_buffer gradient;
+    const int32_t *targets;
+    int64_t width;
+    float scale;
+} loss_arguments;
+
+static void cross_entropy_range(const void *arguments, mu_range rows, int thread)
+{
+    loss_arguments with = *(const loss_arguments *)arguments;
+    for (int64_t row = rows.first; row < rows.first + rows.count; row++) {
+        float *values = with.logits + row * with.width;
+        float target_logit = values[with.targets[row]];
+        vector peaks = splat(-INFINITY), sums = {0};
+        EACH_VECTOR (at, n, with.width)
+            peaks = larger(peaks, first_lanes(load(floats(values), at, n), n, -INFINITY));
+        float peak = lane_largest(peaks);
+        EACH_VECTOR (at, n, with.width) {
+            vector logits = first_lanes(load(floats(values), at, n), n, -INFINITY);
+            vector weights = power_of_two((logits - peak) * (float)M_LOG2E);
+            store(floats(values), at, n, weights);
+            sums += weights;
+        }
+        float sum = lane_sum(sums);
+        with.losses[row] = logf(sum) + (peak - target_logit);
+        if (!with.gradient.data)
+            continue;
+        values[with.targets[row]] -= sum;
+        EACH_VECTOR (at, n, with.width)
+            store(with.gradient, row * with.width + at, n, load(floats(values), at, n) * (with.scale / sum));
+    }
+}
+
+static void cross_entropy(mu_device *device, mu_buffer losses, mu_buffer gradient, mu_buffer logits,
+                          const int32_t *targets, int64_t rows, int64_t width, float scale)
+{
+    mu_cpu_run(device, rows, mu_cpu_row_grain(width), cross_entropy_range,
+               &(loss_arguments){losses.data, logits.data, gradient, targets, width, scale});
+}
+
+void MU_CPU_INSTALL(layers)(mu_device_ops *ops)
+{
+    ops->embed = embed;
+    ops->embed_backward = embed_backward;
+    ops->add_bias = add_bias;
+    ops->bias_backward = bias_backward;
+    ops->rotate = rotate;
+    ops->swiglu = swiglu;
+    ops->swiglu_backward = swiglu_backward;
+    ops->cross_entropy = cross_entropy;
+}

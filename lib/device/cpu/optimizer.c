@@ -1,0 +1,107 @@
+/* The optimizers' passes over shards. */
+#include "device/cpu/vector.h"
+
+#include <math.h>
+
+typedef double doubles __attribute__((vector_size(8 * LANES)));
+
+typedef struct {
+    double *squares;
+    mu_buffer values;
+    int64_t width;
+} squares_arguments;
+
+static void row_squares_range(const void *arguments, mu_range rows, int thread)
+{
+    squares_arguments with = *(const squares_arguments *)arguments;
+    for (int64_t row = rows.first; row < rows.first + rows.count; row++) {
+        doubles sums = {0};
+        mu_buffer values = floats((float *)with.values.data + row * with.width);
+        EACH_VECTOR (at, n, with.width) {
+            doubles value = __builtin_convertvector(load(values, at, n), doubles);
+            sums += value * value;
+        }
+        double sum = 0;
+        for (int lane = 0; lane < LANES; lane++)
+            sum += sums[lane];
+        with.squares[row] = sum;
+    }
+}
+
+static void row_squares(mu_device *device, double *squares, mu_buffer values, int64_t rows,
+                        int64_t width)
+{
+    mu_cpu_run(device, rows, mu_cpu_row_grain(width), row_squares_range, &(squares_arguments){squares, values, width});
+}
+
+static void normalize(mu_device *device, mu_buffer out, mu_buffer in, const double *squares,
+                      int64_t rows, int64_t width, double eps)
+{
+    double sum = 0;
+    for (int64_t row = 0; row < rows; row++)
+        sum += squares[row];
+    float scale = (float)(1 / fmax(sqrt(sum), eps));
+    device->ops->combine(device, out, scale, in, 0, (mu_buffer){0}, rows * width);
+}
+
+typedef struct {
+    mu_buffer momentum, gradient;
+    mu_momentum_step step;
+} momentum_arguments;
+
+static void momentum_range(const void *arguments, mu_range range, int thread)
+{
+    momentum_arguments with = *(const momentum_arguments *)arguments;
+    mu_buffer state = mu_buffer_at(with.momentum, range.first);
+    mu_buffer gradient = floats((float *)with.gradient.data + range.first);
+    vector beta = splat(with.step.beta);
+    EACH_VECTOR (at, n, range.count) {
+        vector fresh = load(gradient, at, n) * with.step.gradient_scale * with.step.rest;
+        vector mean = fused(beta, load(state, at, n), fresh);
+        store(state, at, n, mean);
+        store(gradient, at, n, with.step.nesterov ? fused(beta, mean, fresh) : mean);
+    }
+}
+
+static void momentum(mu_device *device, mu_buffer state, mu_buffer gradient,
+                     const mu_momentum_step *step, int64_t count)
+{
+    mu_cpu_run(device, count, MU_CPU_GRAIN, momentum_range, &(momentum_arguments){state, gradient, *step});
+}
+
+typedef struct {
+    float *weights, *exp_avg, *exp_avg_sq, *gradient;
+    mu_adamw_step step;
+} adamw_arguments;
+
+static void adamw_range(const void *arguments, mu_range range, int thread)
+{
+    adamw_arguments with = *(const adamw_arguments *)arguments;
+    mu_adamw_step step = with.step;
+    EACH_VECTOR (offset, n, range.count) {
+        int64_t at = range.first + offset;
+        vector gradient = load(floats(with.gradient), at, n) * step.gradient_scale;
+        vector mean = fused(splat(step.beta1), load(floats(with.exp_avg), at, n), step.rest1 * gradient);
+        vector square = fused(splat(step.beta2), load(floats(with.exp_avg_sq), at, n), step.rest2 * gradient * gradient);
+        vector direction = mean / (square_root(square * step.correction) + step.eps);
+        vector decayed = load(floats(with.weights), at, n) * step.decay;
+        store(floats(with.exp_avg), at, n, mean);
+        store(floats(with.exp_avg_sq), at, n, square);
+        store(floats(with.weights), at, n, fused(splat(-step.step_size), direction, decayed));
+    }
+}
+
+static void adamw(mu_device *device, mu_buffer weights, mu_buffer exp_avg, mu_buffer exp_avg_sq,
+                  mu_buffer gradient, const mu_adamw_step *step, int64_t count)
+{
+    adamw_arguments with = {weights.data, exp_avg.data, exp_avg_sq.data, gradient.data, *step};
+    mu_cpu_run(device, count, MU_CPU_GRAIN, adamw_range, &with);
+}
+
+void MU_CPU_INSTALL(optimizer)(mu_device_ops *ops)
+{
+    ops->row_squares = row_squares;
+    ops->normalize = normalize;
+    ops->momentum = momentum;
+    ops->adamw = adamw;
+}

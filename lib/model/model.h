@@ -1,0 +1,58 @@
+/* The transformer's forward and backward pass over one micro-batch. */
+#pragma once
+
+#include "model/parameters.h"
+#include "shard/gradients.h"
+
+/* What a layer's forward pass leaves for its backward pass. Each has a row per token. */
+typedef struct {
+    mu_buffer input;
+    mu_buffer projected; /* q, k and v before QK-norm; without that, the same buffer as `qkv` */
+    mu_buffer qkv, log_sums, attended;
+    mu_buffer middle; /* the residual stream between attention and the MLP */
+    mu_buffer gate_up;
+} mu_activations;
+
+typedef struct {
+    mu_model_config config;
+    int64_t offsets[MU_LAYER_PARTS];
+    const mu_sharding *sharding;
+    int64_t most_samples, seq_len;
+    bool recompute; /* the layers share all activations but their inputs */
+
+    mu_activations *layers; /* and one more, whose input is the last layer's output */
+    mu_buffer angles;
+    int32_t *tokens, *targets;
+    mu_buffer losses;
+    float *host_losses;
+
+    /* Scratch that any layer may use. */
+    mu_buffer normed, normed_gradient; /* [tokens, hidden] */
+    mu_buffer stream_gradient;         /* [tokens, hidden] */
+    mu_buffer inner;                   /* [tokens, the MLP's or the queries' width] */
+    mu_buffer wide_gradient;           /* [tokens, gate_up's or qkv's width] */
+    mu_buffer logits, logit_gradient;  /* [logit_rows, vocabulary] */
+    void *workspace;
+} mu_model;
+
+typedef struct {
+    int64_t samples;                 /* 0 on a rank that only joins the collectives */
+    const int32_t *tokens, *targets; /* on the host, [samples, seq_len] */
+    float scale;                     /* of each token's loss, in the gradient */
+} mu_micro_batch;
+
+bool mu_model_init(mu_model *model, const mu_model_config *config, const mu_sharding *sharding,
+                   int64_t most_samples, int64_t seq_len, bool recompute, mu_error *error);
+void mu_model_take_memory(mu_model *model, mu_memory *memory);
+
+/* Fills the constant tables, once the memory is there. */
+bool mu_model_prepare(mu_model *model, mu_error *error);
+
+void mu_model_free(mu_model *model);
+
+/*
+ * Queues the forward pass, and with `gradients` the backward pass. Once the device has finished,
+ * host_losses has each token's loss. Collective.
+ */
+void mu_model_pass(mu_model *model, mu_weights *weights, mu_gradients *gradients,
+                   const mu_micro_batch *batch);

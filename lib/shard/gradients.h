@@ -1,0 +1,43 @@
+/*
+ * The gradient's way from the backward pass to the rank that holds its rows.
+ *
+ * It has one definition at every stage and rank count. Each micro-batch's gradient is rounded to
+ * the run's dtype. `sum_group` consecutive ones are added in order in fp32, and rounded again. Those
+ * sums are added in order in fp32. At stage 1 a group is added by the rank that made it; at stages
+ * 2 and 3, by the holder. A unit travels while the backward pass works on the next.
+ */
+#pragma once
+
+#include "shard/rounds.h"
+#include "shard/weights.h"
+
+typedef struct {
+    const mu_sharding *sharding;
+    mu_rounds rounds;
+    int64_t held_group; /* how many of the terms that a holder receives make one group */
+    int64_t round;
+
+    mu_buffer lanes[MU_LANES]; /* fp32: one micro-batch's gradient of a unit */
+    mu_buffer *hand_sums;      /* per unit, fp32; with hands of more than one */
+    mu_buffer outgoing;        /* a unit in the run's dtype; unless that is fp32 */
+    mu_buffer incoming;        /* every other rank's terms for our rows of a unit */
+    mu_buffer *group_sums;     /* per parameter, fp32, our rows; with held groups of more than one */
+    mu_buffer *totals;         /* per parameter, fp32, our rows: the result */
+    int travelling;            /* a unit, or MU_NO_UNIT */
+} mu_gradients;
+
+bool mu_gradients_init(mu_gradients *gradients, const mu_sharding *sharding, int64_t micro_batches,
+                       int64_t sum_group, mu_error *error);
+void mu_gradients_take_memory(mu_gradients *gradients, mu_memory *memory);
+void mu_gradients_free(mu_gradients *gradients);
+
+/* Round 0 starts a new sum, so an abandoned step leaves no trace. */
+void mu_gradients_begin_round(mu_gradients *gradients, int64_t round);
+
+/* Where the backward pass writes a unit's gradient. */
+mu_buffer mu_gradients_scratch(const mu_gradients *gradients, int unit);
+
+/* Takes the unit from its scratch. A rank without a micro-batch calls this too. */
+void mu_gradients_submit(mu_gradients *gradients, int unit);
+
+void mu_gradients_end_round(mu_gradients *gradients);
