@@ -39,7 +39,8 @@ static inline int64_t mu_round_up(int64_t a, int64_t multiple)
     return mu_divide_up(a, multiple) * multiple;
 }
 
-/* Piece `index` of [0, total) cut into pieces of `size`. The last may be short, later ones empty. */
+/* Piece `index` of [0, total) cut into pieces of `size`. The last may be short, later ones empty.
+ */
 static inline mu_range mu_range_piece(int64_t total, int64_t size, int64_t index)
 {
     int64_t first = mu_min(index * size, total);

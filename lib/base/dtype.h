@@ -85,5 +85,6 @@ static inline void mu_dtype_put(void *values, mu_dtype dtype, int64_t index, flo
     if (dtype == MU_FP32)
         ((float *)values)[index] = value;
     else
-        ((uint16_t *)values)[index] = dtype == MU_BF16 ? mu_bf16_narrow(value) : mu_fp16_narrow(value);
+        ((uint16_t *)values)[index] =
+            dtype == MU_BF16 ? mu_bf16_narrow(value) : mu_fp16_narrow(value);
 }

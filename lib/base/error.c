@@ -33,7 +33,7 @@ __attribute__((format(printf, 3, 0))) static void compose(mu_error *error, const
         size_t used = strlen(text);
         snprintf(text + used, sizeof text - used, ": %s", cause);
     }
-    memcpy(error->text, text, strlen(text) + 1);
+    memcpy(error->text, text, strlen(text) + 1); /* NOLINT(*NonNullParamChecker): an array */
 }
 
 void mu_error_set(mu_error *error, mu_code code, const char *format, ...)

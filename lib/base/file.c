@@ -69,7 +69,8 @@ int mu_file_open(const char *path, int64_t *size, mu_code fault, mu_error *error
     struct stat status;
     int file = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
     if (file < 0) {
-        bool missing = errno == ENOENT || errno == ENOTDIR || errno == ELOOP || errno == ENAMETOOLONG;
+        bool missing =
+            errno == ENOENT || errno == ENOTDIR || errno == ELOOP || errno == ENAMETOOLONG;
         mu_error_set_errno(error, missing ? fault : MU_IO, "cannot open %s", path);
         return -1;
     }

@@ -71,7 +71,8 @@ bool mu_fs_write(const mu_fs *fs, int file, const char *path, const void *data, 
                  int64_t offset, mu_error *error)
 {
     for (int64_t done = 0; done < size;) {
-        int64_t written = fs->pwrite(fs, file, (const char *)data + done, size - done, offset + done);
+        int64_t written =
+            fs->pwrite(fs, file, (const char *)data + done, size - done, offset + done);
         if (written < 0 && errno != EINTR)
             return mu_fail_errno(error, MU_IO, "cannot write %s", path);
         done += mu_max(written, 0);

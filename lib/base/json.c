@@ -37,7 +37,8 @@ json_t *mu_json_parse(const char *text, int64_t size, mu_code fault, mu_error *e
     if (!within_limits(text, size, fault, error))
         return NULL;
     json_error_t cause;
-    json_t *value = json_loadb(text, (size_t)size, JSON_REJECT_DUPLICATES | JSON_DECODE_ANY, &cause);
+    json_t *value =
+        json_loadb(text, (size_t)size, JSON_REJECT_DUPLICATES | JSON_DECODE_ANY, &cause);
     if (!value)
         mu_error_set(error, fault, "line %d, column %d: %s", cause.line, cause.column, cause.text);
     return value;

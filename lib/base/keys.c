@@ -136,8 +136,8 @@ bool mu_keys_refuse_unknown(const mu_key *keys, const char *const *others, const
     return true;
 }
 
-static json_t *complete_key(const mu_key *key, const char *prefix, json_t *given,
-                            json_t *inherited, mu_error *error)
+static json_t *complete_key(const mu_key *key, const char *prefix, json_t *given, json_t *inherited,
+                            mu_error *error)
 {
     json_t *value = json_object_get(given, key->name);
     if (!value || json_is_null(value))

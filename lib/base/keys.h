@@ -36,6 +36,8 @@ typedef enum {
 /* Keys without a `fallback` are required. With this one, their field stays zero unless given. */
 #define MU_OPTIONAL "null"
 
+#define MU_CHOICES(...) .choices = ((const char *const[]){__VA_ARGS__, NULL})
+
 typedef struct mu_key mu_key;
 struct mu_key {
     const char *name; /* NULL ends a table */

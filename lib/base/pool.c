@@ -100,7 +100,8 @@ static void *work(void *argument)
 mu_pool *mu_pool_create(int threads, mu_error *error)
 {
     size_t size = sizeof(mu_pool) + (size_t)threads * sizeof(worker);
-    mu_pool *pool = aligned_alloc(_Alignof(mu_pool), (size_t)mu_round_up((int64_t)size, _Alignof(mu_pool)));
+    mu_pool *pool =
+        aligned_alloc(_Alignof(mu_pool), (size_t)mu_round_up((int64_t)size, _Alignof(mu_pool)));
     if (!pool) {
         mu_error_set(error, MU_FAILED, "out of memory for %d threads", threads);
         return NULL;

@@ -16,5 +16,6 @@ typedef void mu_task(void *context, int64_t index, int thread);
 mu_pool *mu_pool_create(int threads, mu_error *error);
 void mu_pool_destroy(mu_pool *pool);
 
-/* Runs tasks [0, count) and returns when all are done. One thread calls this, and not from a task. */
+/* Runs tasks [0, count) and returns when all are done. One thread calls this, and not from a task.
+ */
 void mu_pool_run(mu_pool *pool, int64_t count, mu_task *task, void *context);

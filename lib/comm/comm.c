@@ -20,7 +20,8 @@ static void exchange_alone(mu_comm *comm, mu_channel channel)
 
 mu_comm mu_comm_alone(int rank, int ranks)
 {
-    static const mu_comm_ops ops = {.sum = sum_alone, .share = share_alone, .start = exchange_alone, .wait = exchange_alone};
+    static const mu_comm_ops ops = {
+        .sum = sum_alone, .share = share_alone, .start = exchange_alone, .wait = exchange_alone};
     return (mu_comm){.ops = &ops, .rank = rank, .ranks = ranks, .node_ranks = 1, .nodes = ranks};
 }
 
@@ -69,11 +70,14 @@ bool mu_comm_agree(mu_comm *comm, bool ok, mu_error *error)
     return false;
 }
 
-static json_t *parse_each(const mu_comm *comm, const char *texts, const int64_t *sizes, mu_error *error)
+static json_t *parse_each(const mu_comm *comm, const char *texts, const int64_t *sizes,
+                          mu_error *error)
 {
     json_t *values = json_array();
     for (int rank = 0; rank < comm->ranks; texts += sizes[rank++]) {
-        if (sizes[rank] > 0 && json_array_append_new(values, json_loadb(texts, (size_t)sizes[rank], JSON_DECODE_ANY, NULL)) != 0) {
+        if (sizes[rank] > 0 &&
+            json_array_append_new(
+                values, json_loadb(texts, (size_t)sizes[rank], JSON_DECODE_ANY, NULL)) != 0) {
             mu_error_set(error, MU_FAILED, "cannot read the message from rank %d", rank);
             json_decref(values);
             return NULL;

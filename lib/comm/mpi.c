@@ -22,7 +22,8 @@ static bool check(mu_comm *comm, int result, const char *call)
         char text[MPI_MAX_ERROR_STRING];
         int length;
         MPI_Error_string(result, text, &length);
-        mu_error_set(&comm->failure, MU_INTERRUPTED, "%s failed on rank %d: %s", call, comm->rank, text);
+        mu_error_set(&comm->failure, MU_INTERRUPTED, "%s failed on rank %d: %s", call, comm->rank,
+                     text);
     }
     return result == MPI_SUCCESS;
 }
@@ -50,7 +51,8 @@ static void complete(mu_comm *comm, MPI_Request *requests, int count)
 static void sum(mu_comm *comm, int64_t *values, int count)
 {
     MPI_Request request;
-    if (CALL(comm, MPI_Iallreduce, MPI_IN_PLACE, values, count, MPI_INT64_T, MPI_SUM, MPI_COMM_WORLD, &request))
+    if (CALL(comm, MPI_Iallreduce, MPI_IN_PLACE, values, count, MPI_INT64_T, MPI_SUM,
+             MPI_COMM_WORLD, &request))
         complete(comm, &request, 1);
 }
 
@@ -68,7 +70,8 @@ static void share(mu_comm *comm, const void *mine, void *all, const int64_t *siz
     if (total > INT_MAX)
         mu_error_set(&comm->failure, MU_FAILED, "a control message is over 2 GiB");
     MPI_Request request;
-    if (CALL(comm, MPI_Iallgatherv, mine, counts[comm->rank], MPI_BYTE, all, counts, offsets, MPI_BYTE, MPI_COMM_WORLD, &request))
+    if (CALL(comm, MPI_Iallgatherv, mine, counts[comm->rank], MPI_BYTE, all, counts, offsets,
+             MPI_BYTE, MPI_COMM_WORLD, &request))
         complete(comm, &request, 1);
     free(counts);
 }
@@ -95,8 +98,10 @@ static void post(mu_comm *comm, mu_channel channel, mu_transfer transfer)
         char *data = (char *)transfer.data + at;
         int bytes = (int)mu_min(transfer.bytes - at, MU_GIB);
         MPI_Request *request = next_request(comm, &((mpi_comm *)comm)->channels[channel]);
-        bool posted = transfer.sends ? CALL(comm, MPI_Isend, data, bytes, MPI_BYTE, transfer.peer, (int)channel, MPI_COMM_WORLD, request)
-                                     : CALL(comm, MPI_Irecv, data, bytes, MPI_BYTE, transfer.peer, (int)channel, MPI_COMM_WORLD, request);
+        bool posted = transfer.sends ? CALL(comm, MPI_Isend, data, bytes, MPI_BYTE, transfer.peer,
+                                            (int)channel, MPI_COMM_WORLD, request)
+                                     : CALL(comm, MPI_Irecv, data, bytes, MPI_BYTE, transfer.peer,
+                                            (int)channel, MPI_COMM_WORLD, request);
         if (!posted)
             return;
     }
@@ -126,7 +131,8 @@ static bool find_place(mu_comm *comm)
     if (!CALL(comm, MPI_Comm_set_errhandler, MPI_COMM_WORLD, MPI_ERRORS_RETURN) ||
         !CALL(comm, MPI_Comm_rank, MPI_COMM_WORLD, &comm->rank) ||
         !CALL(comm, MPI_Comm_size, MPI_COMM_WORLD, &comm->ranks) ||
-        !CALL(comm, MPI_Comm_split_type, MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &node) ||
+        !CALL(comm, MPI_Comm_split_type, MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL,
+              &node) ||
         !CALL(comm, MPI_Comm_rank, node, &comm->node_rank) ||
         !CALL(comm, MPI_Comm_size, node, &comm->node_ranks) || !CALL(comm, MPI_Comm_free, &node))
         return false;
@@ -144,7 +150,8 @@ mu_comm *mu_mpi_open(mu_error *error)
         return NULL;
     self->comm.ops = &ops;
     int provided;
-    if (CALL(&self->comm, MPI_Init_thread, NULL, NULL, MPI_THREAD_FUNNELED, &provided) && find_place(&self->comm))
+    if (CALL(&self->comm, MPI_Init_thread, NULL, NULL, MPI_THREAD_FUNNELED, &provided) &&
+        find_place(&self->comm))
         return &self->comm;
     *error = self->comm.failure;
     free(self);

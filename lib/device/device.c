@@ -16,7 +16,8 @@ bool mu_device_name_valid(const char *name)
 mu_device *mu_device_open(const char *name, int threads, mu_error *error)
 {
     if (strncmp(name, "cuda", 4) == 0) {
-        mu_error_set(error, MU_CONFIG, "device is \"%s\", but this build has no CUDA back end", name);
+        mu_error_set(error, MU_CONFIG, "device is \"%s\", but this build has no CUDA back end",
+                     name);
         return NULL;
     }
     return mu_cpu_open(NULL, threads, error);

@@ -59,15 +59,16 @@ typedef struct {
 
 typedef struct {
     mu_attention_shape shape;
-    mu_buffer qkv;      /* [samples seq_len, (heads + 2 kv_heads) head_dim] */
-    mu_buffer out;      /* [samples seq_len, heads head_dim] */
-    mu_buffer log_sums; /* fp32 [samples, heads, seq_len]: left by the forward pass for the backward */
+    mu_buffer qkv; /* [samples seq_len, (heads + 2 kv_heads) head_dim] */
+    mu_buffer out; /* [samples seq_len, heads head_dim] */
+    mu_buffer
+        log_sums; /* fp32 [samples, heads, seq_len]: left by the forward pass for the backward */
     void *workspace;
 } mu_attention;
 
 typedef struct {
-    float gradient_scale; /* unscales and clips */
-    float decay;          /* 1 - lr weight_decay */
+    float gradient_scale;             /* unscales and clips */
+    float decay;                      /* 1 - lr weight_decay */
     float beta1, beta2, rest1, rest2; /* rest = 1 - beta, rounded once */
     float step_size;                  /* lr / (1 - beta1^t) */
     float correction;                 /* 1 / (1 - beta2^t) */
@@ -100,7 +101,8 @@ typedef struct {
     bool (*finish)(mu_device *device, mu_error *error);
 
     /* Runs jobs [0, count), at most `lanes` of them at a time; `lanes` is 1 or `device->lanes`. */
-    void (*for_each)(mu_device *device, int64_t count, int lanes, mu_device_job *job, void *context);
+    void (*for_each)(mu_device *device, int64_t count, int lanes, mu_device_job *job,
+                     void *context);
 
     void (*zero)(mu_device *device, mu_buffer out, int64_t count);
     void (*convert)(mu_device *device, mu_buffer out, mu_buffer in, int64_t count);
@@ -115,7 +117,8 @@ typedef struct {
 
     void (*multiply)(mu_device *device, const mu_product *product);
 
-    /* out[row] = table[tokens[row]], and table_gradient[tokens[row]] += out_gradient[row] in row order. */
+    /* out[row] = table[tokens[row]], and table_gradient[tokens[row]] += out_gradient[row] in row
+     * order. */
     void (*embed)(mu_device *device, mu_buffer out, mu_buffer table, const int32_t *tokens,
                   int64_t rows, int64_t width);
     void (*embed_backward)(mu_device *device, mu_buffer table_gradient, mu_buffer out_gradient,
@@ -127,7 +130,8 @@ typedef struct {
     void (*bias_backward)(mu_device *device, mu_buffer bias_gradient, mu_buffer out_gradient,
                           int64_t rows, int64_t width);
 
-    /* The backward pass sets weight_gradient, and sets or `adds` to in_gradient, which may be out_gradient. */
+    /* The backward pass sets weight_gradient, and sets or `adds` to in_gradient, which may be
+     * out_gradient. */
     void (*norm)(mu_device *device, mu_buffer out, mu_buffer in, mu_buffer weight,
                  mu_norm_shape shape);
     int64_t (*norm_workspace)(const mu_device *device, mu_norm_shape shape);
@@ -136,8 +140,9 @@ typedef struct {
                           mu_buffer weight, mu_norm_shape shape, void *workspace);
 
     /*
-     * RoPE, in place: turns the pairs (i, i + head_dim / 2) of each query and key. A row of `angles`
-     * (fp32 [seq_len, head_dim]) holds the cosines, then the sines. `backward` turns the other way.
+     * RoPE, in place: turns the pairs (i, i + head_dim / 2) of each query and key. A row of
+     * `angles` (fp32 [seq_len, head_dim]) holds the cosines, then the sines. `backward` turns the
+     * other way.
      */
     void (*rotate)(mu_device *device, mu_buffer qkv, mu_buffer angles, mu_attention_shape shape,
                    bool backward);
@@ -152,7 +157,8 @@ typedef struct {
      * out = silu(gate) up, where a row of gate_up is `width` gates, then `width` ups. The backward
      * pass takes the gradient of `out` in `out`, and leaves the forward result there.
      */
-    void (*swiglu)(mu_device *device, mu_buffer out, mu_buffer gate_up, int64_t rows, int64_t width);
+    void (*swiglu)(mu_device *device, mu_buffer out, mu_buffer gate_up, int64_t rows,
+                   int64_t width);
     void (*swiglu_backward)(mu_device *device, mu_buffer gate_up_gradient, mu_buffer out,
                             mu_buffer gate_up, int64_t rows, int64_t width);
 

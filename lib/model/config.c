@@ -6,28 +6,45 @@
 #include <string.h>
 
 #define FIELD(name) offsetof(mu_model_config, name)
-#define CHOICES(...) .choices = (const char *const[]){__VA_ARGS__, NULL}
 
 /* The upper limits keep every count of elements within 64 bits. */
 const mu_key mu_model_keys[] = {
-    {"model_type", MU_KEY_CHOICE, FIELD(family), "\"llama\"", CHOICES("llama", "qwen2", "qwen3"), .help = "the family"},
-    {"vocab_size", MU_KEY_INTEGER, FIELD(vocab_size), .least = 1, .most = 1 << 24, .help = "the number of tokens"},
-    {"hidden_size", MU_KEY_INTEGER, FIELD(hidden_size), .least = 1, .most = 1 << 18, .help = "the width of the residual stream"},
-    {"intermediate_size", MU_KEY_INTEGER, FIELD(intermediate_size), .least = 1, .most = 1 << 20, .help = "the width of the MLP"},
-    {"num_hidden_layers", MU_KEY_INTEGER, FIELD(layers), .least = 1, .most = 1024, .help = "the number of layers"},
-    {"num_attention_heads", MU_KEY_INTEGER, FIELD(heads), .least = 1, .most = 1024, .help = "the number of query heads"},
-    {"num_key_value_heads", MU_KEY_INTEGER, FIELD(kv_heads), MU_OPTIONAL, .least = 1, .most = 1024, .help = "the number of key and value heads"},
-    {"head_dim", MU_KEY_INTEGER, FIELD(head_dim), MU_OPTIONAL, .least = 2, .most = 1024, .help = "the width of a head"},
-    {"rms_norm_eps", MU_KEY_NUMBER, FIELD(norm_eps), "1e-6", .least = 1e-30, .most = 1, .help = "RMSNorm's epsilon"},
-    {"initializer_range", MU_KEY_NUMBER, FIELD(initializer_range), "0.02", .most = 100, .help = "the deviation of new weights"},
-    {"tie_word_embeddings", MU_KEY_BOOL, FIELD(tied), "false", .help = "whether the head is the embedding"},
-    {"attention_bias", MU_KEY_BOOL, FIELD(attention_bias), "false", .help = "biases on the attention's projections"},
-    {"rope_theta", MU_KEY_NUMBER, FIELD(rope.theta), "10000", .least = 1, .most = 1e15, .help = "RoPE's base"},
-    {"rope_type", MU_KEY_CHOICE, FIELD(rope.type), "\"default\"", CHOICES("default", "linear", "llama3"), .help = "RoPE's scaling"},
-    {"factor", MU_KEY_NUMBER, FIELD(rope.factor), "1", .least = 1, .most = 1e6, .help = "how much scaled RoPE stretches positions"},
-    {"low_freq_factor", MU_KEY_NUMBER, FIELD(rope.low_freq_factor), "1", .least = 1e-6, .most = 1e6, .help = "llama3 scaling"},
-    {"high_freq_factor", MU_KEY_NUMBER, FIELD(rope.high_freq_factor), "4", .least = 1e-6, .most = 1e6, .help = "llama3 scaling"},
-    {"original_max_position_embeddings", MU_KEY_INTEGER, FIELD(rope.original_length), "8192", .least = 1, .most = 1e9, .help = "llama3 scaling"},
+    {"model_type", MU_KEY_CHOICE, FIELD(family), "\"llama\"", MU_CHOICES("llama", "qwen2", "qwen3"),
+     .help = "the family"},
+    {"vocab_size", MU_KEY_INTEGER, FIELD(vocab_size), .least = 1, .most = 1 << 24,
+     .help = "the number of tokens"},
+    {"hidden_size", MU_KEY_INTEGER, FIELD(hidden_size), .least = 1, .most = 1 << 18,
+     .help = "the width of the residual stream"},
+    {"intermediate_size", MU_KEY_INTEGER, FIELD(intermediate_size), .least = 1, .most = 1 << 20,
+     .help = "the width of the MLP"},
+    {"num_hidden_layers", MU_KEY_INTEGER, FIELD(layers), .least = 1, .most = 1024,
+     .help = "the number of layers"},
+    {"num_attention_heads", MU_KEY_INTEGER, FIELD(heads), .least = 1, .most = 1024,
+     .help = "the number of query heads"},
+    {"num_key_value_heads", MU_KEY_INTEGER, FIELD(kv_heads), MU_OPTIONAL, .least = 1, .most = 1024,
+     .help = "the number of key and value heads"},
+    {"head_dim", MU_KEY_INTEGER, FIELD(head_dim), MU_OPTIONAL, .least = 2, .most = 1024,
+     .help = "the width of a head"},
+    {"rms_norm_eps", MU_KEY_NUMBER, FIELD(norm_eps), "1e-6", .least = 1e-30, .most = 1,
+     .help = "RMSNorm's epsilon"},
+    {"initializer_range", MU_KEY_NUMBER, FIELD(initializer_range), "0.02", .most = 100,
+     .help = "the deviation of new weights"},
+    {"tie_word_embeddings", MU_KEY_BOOL, FIELD(tied), "false",
+     .help = "whether the head is the embedding"},
+    {"attention_bias", MU_KEY_BOOL, FIELD(attention_bias), "false",
+     .help = "biases on the attention's projections"},
+    {"rope_theta", MU_KEY_NUMBER, FIELD(rope.theta), "10000", .least = 1, .most = 1e15,
+     .help = "RoPE's base"},
+    {"rope_type", MU_KEY_CHOICE, FIELD(rope.type), "\"default\"",
+     MU_CHOICES("default", "linear", "llama3"), .help = "RoPE's scaling"},
+    {"factor", MU_KEY_NUMBER, FIELD(rope.factor), "1", .least = 1, .most = 1e6,
+     .help = "how much scaled RoPE stretches positions"},
+    {"low_freq_factor", MU_KEY_NUMBER, FIELD(rope.low_freq_factor), "1", .least = 1e-6, .most = 1e6,
+     .help = "llama3 scaling"},
+    {"high_freq_factor", MU_KEY_NUMBER, FIELD(rope.high_freq_factor), "4", .least = 1e-6,
+     .most = 1e6, .help = "llama3 scaling"},
+    {"original_max_position_embeddings", MU_KEY_INTEGER, FIELD(rope.original_length), "8192",
+     .least = 1, .most = 1e9, .help = "llama3 scaling"},
     {0},
 };
 
@@ -60,7 +77,8 @@ static bool refuse_unsupported(json_t *given, mu_error *error)
             ok &= is_harmless(json_array_get(value, item), harmless);
         json_decref(harmless);
         if (!ok)
-            return mu_fail(error, MU_CONFIG, "model.%s is %s, which muond does not implement", unsupported[i].name, mu_json_show(value).text);
+            return mu_fail(error, MU_CONFIG, "model.%s is %s, which muond does not implement",
+                           unsupported[i].name, mu_json_show(value).text);
     }
     return true;
 }
@@ -75,7 +93,8 @@ static bool refuse_typos(json_t *given, mu_error *error)
         for (const mu_key *key = mu_model_keys; key->name; key++)
             mu_suggestion_consider(&suggestion, key->name);
         if (suggestion.hint.text[0] && !mu_keys_find(mu_model_keys, name))
-            return mu_fail(error, MU_CONFIG, "unknown key \"model.%s\"%s", name, suggestion.hint.text);
+            return mu_fail(error, MU_CONFIG, "unknown key \"model.%s\"%s", name,
+                           suggestion.hint.text);
     }
     return true;
 }
@@ -87,7 +106,8 @@ static bool lift_rope(json_t *flat, const char *name, mu_error *error)
     if (!rope || json_is_null(rope))
         return true;
     if (!json_is_object(rope))
-        return mu_fail(error, MU_CONFIG, "model.%s must be an object, not %s", name, mu_json_show(rope).text);
+        return mu_fail(error, MU_CONFIG, "model.%s must be an object, not %s", name,
+                       mu_json_show(rope).text);
     json_incref(rope);
     if (json_object_get(rope, "type"))
         json_object_set(flat, "rope_type", json_object_get(rope, "type"));
@@ -103,18 +123,26 @@ static bool complete_heads(json_t *canonical, mu_error *error)
     if (!model.kv_heads)
         model.kv_heads = model.heads;
     if (!model.head_dim && model.family != MU_QWEN3 && model.hidden_size % model.heads != 0)
-        return mu_fail(error, MU_CONFIG, "model.hidden_size (%" PRId64 ") must be a multiple of model.num_attention_heads (%" PRId64 ")",
+        return mu_fail(error, MU_CONFIG,
+                       "model.hidden_size (%" PRId64
+                       ") must be a multiple of model.num_attention_heads (%" PRId64 ")",
                        model.hidden_size, model.heads);
     if (!model.head_dim)
-        model.head_dim = model.family == MU_QWEN3 ? QWEN3_HEAD_DIM : model.hidden_size / model.heads;
+        model.head_dim =
+            model.family == MU_QWEN3 ? QWEN3_HEAD_DIM : model.hidden_size / model.heads;
     if (model.heads % model.kv_heads != 0)
-        return mu_fail(error, MU_CONFIG, "model.num_attention_heads (%" PRId64 ") must be a multiple of model.num_key_value_heads (%" PRId64 ")",
+        return mu_fail(error, MU_CONFIG,
+                       "model.num_attention_heads (%" PRId64
+                       ") must be a multiple of model.num_key_value_heads (%" PRId64 ")",
                        model.heads, model.kv_heads);
     if (model.head_dim % 2 != 0 || model.head_dim > 1024)
-        return mu_fail(error, MU_CONFIG, "model.head_dim (by default hidden_size / num_attention_heads) is %" PRId64 "; it must be even, for RoPE, and at most 1024",
+        return mu_fail(error, MU_CONFIG,
+                       "model.head_dim (by default hidden_size / num_attention_heads) is %" PRId64
+                       "; it must be even, for RoPE, and at most 1024",
                        model.head_dim);
     if (model.rope.high_freq_factor <= model.rope.low_freq_factor)
-        return mu_fail(error, MU_CONFIG, "the model's high_freq_factor must be above its low_freq_factor");
+        return mu_fail(error, MU_CONFIG,
+                       "the model's high_freq_factor must be above its low_freq_factor");
     json_object_set_new(canonical, "num_key_value_heads", json_integer(model.kv_heads));
     json_object_set_new(canonical, "head_dim", json_integer(model.head_dim));
     return true;

@@ -9,7 +9,11 @@ enum { EMBEDDING_UNIT = 0 }; /* layer i is unit i + 1, and the head comes last *
 bool mu_model_init(mu_model *model, const mu_model_config *config, const mu_sharding *sharding,
                    int64_t most_samples, int64_t seq_len, bool recompute, mu_error *error)
 {
-    *model = (mu_model){.config = *config, .sharding = sharding, .most_samples = most_samples, .seq_len = seq_len, .recompute = recompute};
+    *model = (mu_model){.config = *config,
+                        .sharding = sharding,
+                        .most_samples = most_samples,
+                        .seq_len = seq_len,
+                        .recompute = recompute};
     mu_model_layer_offsets(config, model->offsets);
     model->layers = mu_allocate(config->layers + 1, sizeof *model->layers, error);
     return model->layers;
@@ -22,7 +26,8 @@ void mu_model_free(mu_model *model)
 
 static mu_buffer per_token(const mu_model *model, mu_memory *memory, int64_t width)
 {
-    return mu_memory_take(memory, MU_MEMORY_ACTIVATIONS, model->sharding->dtype, model->most_samples * model->seq_len * width);
+    return mu_memory_take(memory, MU_MEMORY_ACTIVATIONS, model->sharding->dtype,
+                          model->most_samples * model->seq_len * width);
 }
 
 static int64_t workspace_bytes(const mu_model *model)
@@ -30,11 +35,13 @@ static int64_t workspace_bytes(const mu_model *model)
     const mu_model_config *config = &model->config;
     const mu_device *device = model->sharding->device;
     int64_t tokens = model->most_samples * model->seq_len;
-    mu_attention_shape attention = {model->most_samples, model->seq_len, config->heads, config->kv_heads, config->head_dim};
+    mu_attention_shape attention = {model->most_samples, model->seq_len, config->heads,
+                                    config->kv_heads, config->head_dim};
     mu_norm_shape stream = {.rows = tokens, .groups = 1, .width = config->hidden_size};
     mu_norm_shape heads = {.rows = tokens, .groups = config->heads, .width = config->head_dim};
     return mu_max(device->ops->attention_workspace(device, attention),
-                  mu_max(device->ops->norm_workspace(device, stream), device->ops->norm_workspace(device, heads)));
+                  mu_max(device->ops->norm_workspace(device, stream),
+                         device->ops->norm_workspace(device, heads)));
 }
 
 void mu_model_take_memory(mu_model *model, mu_memory *memory)
@@ -42,15 +49,19 @@ void mu_model_take_memory(mu_model *model, mu_memory *memory)
     const mu_model_config *config = &model->config;
     mu_dtype dtype = model->sharding->dtype;
     int64_t tokens = model->most_samples * model->seq_len, hidden = config->hidden_size;
-    int64_t queries = config->heads * config->head_dim, qkv = queries + 2 * config->kv_heads * config->head_dim;
+    int64_t queries = config->heads * config->head_dim,
+            qkv = queries + 2 * config->kv_heads * config->head_dim;
 
     mu_activations saved = {0};
     for (int64_t layer = 0; layer <= config->layers; layer++) {
         saved.input = per_token(model, memory, hidden);
         if (layer == 0 || (!model->recompute && layer < config->layers)) {
             saved.qkv = per_token(model, memory, qkv);
-            saved.projected = model->offsets[MU_LAYER_Q_NORM] == MU_ABSENT ? saved.qkv : per_token(model, memory, qkv);
-            saved.log_sums = mu_memory_take(memory, MU_MEMORY_ACTIVATIONS, MU_FP32, tokens * config->heads);
+            saved.projected = model->offsets[MU_LAYER_Q_NORM] == MU_ABSENT
+                                  ? saved.qkv
+                                  : per_token(model, memory, qkv);
+            saved.log_sums =
+                mu_memory_take(memory, MU_MEMORY_ACTIVATIONS, MU_FP32, tokens * config->heads);
             saved.attended = per_token(model, memory, queries);
             saved.middle = per_token(model, memory, hidden);
             saved.gate_up = per_token(model, memory, 2 * config->intermediate_size);
@@ -65,10 +76,15 @@ void mu_model_take_memory(mu_model *model, mu_memory *memory)
 
     int64_t logits = mu_min(tokens, model->sharding->device->logit_rows) * config->vocab_size;
     model->logits = mu_memory_take(memory, MU_MEMORY_WORKSPACE, MU_FP32, logits);
-    model->logit_gradient = dtype == MU_FP32 ? model->logits : mu_memory_take(memory, MU_MEMORY_WORKSPACE, dtype, logits);
-    model->angles = mu_memory_take(memory, MU_MEMORY_WORKSPACE, MU_FP32, model->seq_len * config->head_dim);
-    model->tokens = mu_memory_take_bytes(memory, MU_MEMORY_WORKSPACE, tokens * (int64_t)sizeof(int32_t));
-    model->targets = mu_memory_take_bytes(memory, MU_MEMORY_WORKSPACE, tokens * (int64_t)sizeof(int32_t));
+    model->logit_gradient = dtype == MU_FP32
+                                ? model->logits
+                                : mu_memory_take(memory, MU_MEMORY_WORKSPACE, dtype, logits);
+    model->angles =
+        mu_memory_take(memory, MU_MEMORY_WORKSPACE, MU_FP32, model->seq_len * config->head_dim);
+    model->tokens =
+        mu_memory_take_bytes(memory, MU_MEMORY_WORKSPACE, tokens * (int64_t)sizeof(int32_t));
+    model->targets =
+        mu_memory_take_bytes(memory, MU_MEMORY_WORKSPACE, tokens * (int64_t)sizeof(int32_t));
     model->losses = mu_memory_take(memory, MU_MEMORY_WORKSPACE, MU_FP32, tokens);
     model->workspace = mu_memory_take_bytes(memory, MU_MEMORY_WORKSPACE, workspace_bytes(model));
     model->host_losses = mu_memory_take(memory, MU_MEMORY_HOST, MU_FP32, tokens).data;
@@ -81,7 +97,8 @@ static double rope_frequency(const mu_model_config *config, int64_t pair)
     double kept = config->rope.type == MU_ROPE_DEFAULT; /* the share that is not slowed down */
     if (config->rope.type == MU_ROPE_LLAMA3) {
         double turns = (double)config->rope.original_length * frequency / (2 * M_PI);
-        kept = (turns - config->rope.low_freq_factor) / (config->rope.high_freq_factor - config->rope.low_freq_factor);
+        kept = (turns - config->rope.low_freq_factor) /
+               (config->rope.high_freq_factor - config->rope.low_freq_factor);
         kept = fmin(fmax(kept, 0), 1);
     }
     return frequency * (kept + (1 - kept) / config->rope.factor);
@@ -101,7 +118,8 @@ bool mu_model_prepare(mu_model *model, mu_error *error)
             angles[position * width + half + pair] = (float)sin((double)position * frequency);
         }
     }
-    device->ops->upload(device, model->angles.data, angles, model->seq_len * width * (int64_t)sizeof *angles);
+    device->ops->upload(device, model->angles.data, angles,
+                        model->seq_len * width * (int64_t)sizeof *angles);
     free(angles);
     return true;
 }
@@ -112,7 +130,8 @@ typedef struct {
     mu_gradients *gradients;
     const mu_micro_batch *batch;
     mu_device *device;
-    int64_t tokens; /* without any, the pass computes nothing, and only keeps step with the others */
+    int64_t
+        tokens; /* without any, the pass computes nothing, and only keeps step with the others */
     int last_layer, head; /* units */
 } pass;
 
@@ -130,7 +149,8 @@ static void forward(const pass *p)
         int64_t bytes = p->tokens * (int64_t)sizeof(int32_t);
         p->device->ops->upload(p->device, model->tokens, p->batch->tokens, bytes);
         p->device->ops->upload(p->device, model->targets, p->batch->targets, bytes);
-        p->device->ops->embed(p->device, model->layers[0].input, embedding.weights, model->tokens, p->tokens, model->config.hidden_size);
+        p->device->ops->embed(p->device, model->layers[0].input, embedding.weights, model->tokens,
+                              p->tokens, model->config.hidden_size);
     }
     for (int unit = 1; unit <= p->last_layer; unit++) {
         mu_layer layer = use_unit(p, unit, unit + 1);
@@ -167,9 +187,11 @@ static void backward(const pass *p)
     /* A tied embedding's scratch already holds the head's part. */
     mu_buffer table = mu_gradients_scratch(p->gradients, EMBEDDING_UNIT);
     if (p->tokens && !model->config.tied)
-        p->device->ops->zero(p->device, table, model->config.vocab_size * model->config.hidden_size);
+        p->device->ops->zero(p->device, table,
+                             model->config.vocab_size * model->config.hidden_size);
     if (p->tokens)
-        p->device->ops->embed_backward(p->device, table, model->stream_gradient, model->tokens, p->tokens, model->config.hidden_size);
+        p->device->ops->embed_backward(p->device, table, model->stream_gradient, model->tokens,
+                                       p->tokens, model->config.hidden_size);
     mu_gradients_submit(p->gradients, EMBEDDING_UNIT);
 }
 
@@ -177,10 +199,18 @@ void mu_model_pass(mu_model *model, mu_weights *weights, mu_gradients *gradients
                    const mu_micro_batch *batch)
 {
     int layers = (int)model->config.layers;
-    pass p = {model, weights, gradients, batch, model->sharding->device, batch->samples * model->seq_len, layers, layers + 1};
+    pass p = {model,
+              weights,
+              gradients,
+              batch,
+              model->sharding->device,
+              batch->samples * model->seq_len,
+              layers,
+              layers + 1};
     forward(&p);
     turn_at_head(&p);
     if (gradients)
         backward(&p);
-    p.device->ops->download(p.device, model->host_losses, model->losses.data, p.tokens * (int64_t)sizeof(float));
+    p.device->ops->download(p.device, model->host_losses, model->losses.data,
+                            p.tokens * (int64_t)sizeof(float));
 }

@@ -30,8 +30,10 @@ static part layer_part(const mu_model_config *config, mu_layer_part index)
         [MU_LAYER_K_BIAS] = {"self_attn.k_proj.bias", MU_ROLE_BIAS, qkv_bias * keys, 1},
         [MU_LAYER_V_BIAS] = {"self_attn.v_proj.bias", MU_ROLE_BIAS, qkv_bias * keys, 1},
         [MU_LAYER_O_BIAS] = {"self_attn.o_proj.bias", MU_ROLE_BIAS, o_bias * hidden, 1},
-        [MU_LAYER_Q_NORM] = {"self_attn.q_norm.weight", MU_ROLE_GAIN, qk_norm * config->head_dim, 1},
-        [MU_LAYER_K_NORM] = {"self_attn.k_norm.weight", MU_ROLE_GAIN, qk_norm * config->head_dim, 1},
+        [MU_LAYER_Q_NORM] = {"self_attn.q_norm.weight", MU_ROLE_GAIN, qk_norm * config->head_dim,
+                             1},
+        [MU_LAYER_K_NORM] = {"self_attn.k_norm.weight", MU_ROLE_GAIN, qk_norm * config->head_dim,
+                             1},
     };
     return parts[index];
 }
@@ -52,19 +54,22 @@ bool mu_model_layout(const mu_model_config *config, mu_layout *layout, mu_error 
     if (!mu_layout_reserve(layout, config->layers + 2, config->layers * MU_LAYER_PARTS + 3, error))
         return false;
     mu_layout_begin_unit(layout, TABLE_LANE);
-    mu_layout_add(layout, "model.embed_tokens.weight", MU_ROLE_TABLE, config->vocab_size, config->hidden_size);
+    mu_layout_add(layout, "model.embed_tokens.weight", MU_ROLE_TABLE, config->vocab_size,
+                  config->hidden_size);
     for (int layer = 0; layer < config->layers; layer++) {
         mu_layout_begin_unit(layout, layer % 2 ? ODD_LANE : EVEN_LANE);
         for (mu_layer_part index = 0; index < MU_LAYER_PARTS; index++) {
             part next = layer_part(config, index);
             if (next.rows > 0)
-                mu_layout_add(layout, mu_text_of("model.layers.%d.%s", layer, next.name).text, next.role, next.rows, next.columns);
+                mu_layout_add(layout, mu_text_of("model.layers.%d.%s", layer, next.name).text,
+                              next.role, next.rows, next.columns);
         }
     }
     /* A tied embedding is in use together with the last unit, so they cannot share a lane. */
     mu_layout_begin_unit(layout, config->tied ? TIED_LANE : TABLE_LANE);
     if (!config->tied)
-        mu_layout_add(layout, "lm_head.weight", MU_ROLE_TABLE, config->vocab_size, config->hidden_size);
+        mu_layout_add(layout, "lm_head.weight", MU_ROLE_TABLE, config->vocab_size,
+                      config->hidden_size);
     mu_layout_add(layout, "model.norm.weight", MU_ROLE_GAIN, config->hidden_size, 1);
     return true;
 }
@@ -73,7 +78,8 @@ void mu_model_initial_values(const mu_model_config *config, const mu_parameter *
                              uint64_t seed, mu_range elements, float *values)
 {
     if (!mu_parameter_is_vector(parameter)) {
-        mu_random_normal(mu_random_key(seed, parameter->name), elements.first, elements.count, config->initializer_range, values);
+        mu_random_normal(mu_random_key(seed, parameter->name), elements.first, elements.count,
+                         config->initializer_range, values);
         return;
     }
     for (int64_t i = 0; i < elements.count; i++)

@@ -9,9 +9,21 @@
 
 /* A layer's parameters, in their order. Q, K and V act as one matrix, as do the gate and up. */
 typedef enum {
-    MU_LAYER_Q, MU_LAYER_K, MU_LAYER_V, MU_LAYER_O, MU_LAYER_GATE, MU_LAYER_UP, MU_LAYER_DOWN,
-    MU_LAYER_ATTENTION_NORM, MU_LAYER_MLP_NORM,
-    MU_LAYER_Q_BIAS, MU_LAYER_K_BIAS, MU_LAYER_V_BIAS, MU_LAYER_O_BIAS, MU_LAYER_Q_NORM, MU_LAYER_K_NORM,
+    MU_LAYER_Q,
+    MU_LAYER_K,
+    MU_LAYER_V,
+    MU_LAYER_O,
+    MU_LAYER_GATE,
+    MU_LAYER_UP,
+    MU_LAYER_DOWN,
+    MU_LAYER_ATTENTION_NORM,
+    MU_LAYER_MLP_NORM,
+    MU_LAYER_Q_BIAS,
+    MU_LAYER_K_BIAS,
+    MU_LAYER_V_BIAS,
+    MU_LAYER_O_BIAS,
+    MU_LAYER_Q_NORM,
+    MU_LAYER_K_NORM,
     MU_LAYER_PARTS
 } mu_layer_part;
 

@@ -2,9 +2,9 @@
  * The gradient's way from the backward pass to the rank that holds its rows.
  *
  * It has one definition at every stage and rank count. Each micro-batch's gradient is rounded to
- * the run's dtype. `sum_group` consecutive ones are added in order in fp32, and rounded again. Those
- * sums are added in order in fp32. At stage 1 a group is added by the rank that made it; at stages
- * 2 and 3, by the holder. A unit travels while the backward pass works on the next.
+ * the run's dtype. `sum_group` consecutive ones are added in order in fp32, and rounded again.
+ * Those sums are added in order in fp32. At stage 1 a group is added by the rank that made it; at
+ * stages 2 and 3, by the holder. A unit travels while the backward pass works on the next.
  */
 #pragma once
 
@@ -21,9 +21,9 @@ typedef struct {
     mu_buffer *hand_sums;      /* per unit, fp32; with hands of more than one */
     mu_buffer outgoing;        /* a unit in the run's dtype; unless that is fp32 */
     mu_buffer incoming;        /* every other rank's terms for our rows of a unit */
-    mu_buffer *group_sums;     /* per parameter, fp32, our rows; with held groups of more than one */
-    mu_buffer *totals;         /* per parameter, fp32, our rows: the result */
-    int travelling;            /* a unit, or MU_NO_UNIT */
+    mu_buffer *group_sums; /* per parameter, fp32, our rows; with held groups of more than one */
+    mu_buffer *totals;     /* per parameter, fp32, our rows: the result */
+    int travelling;        /* a unit, or MU_NO_UNIT */
 } mu_gradients;
 
 bool mu_gradients_init(mu_gradients *gradients, const mu_sharding *sharding, int64_t micro_batches,

@@ -18,7 +18,11 @@ void mu_layout_add(mu_layout *layout, const char *name, mu_role role, int64_t ro
 {
     mu_unit *unit = &layout->units[layout->unit_count - 1];
     mu_parameter *parameter = &layout->parameters[layout->parameter_count++];
-    *parameter = (mu_parameter){.role = role, .rows = rows, .columns = columns, .unit = layout->unit_count - 1, .offset = unit->size};
+    *parameter = (mu_parameter){.role = role,
+                                .rows = rows,
+                                .columns = columns,
+                                .unit = layout->unit_count - 1,
+                                .offset = unit->size};
     snprintf(parameter->name, sizeof parameter->name, "%s", name);
     unit->count++;
     unit->size += rows * columns;

@@ -37,7 +37,8 @@ typedef struct {
 /* Makes room; the two functions below then cannot fail. */
 bool mu_layout_reserve(mu_layout *layout, int64_t units, int64_t parameters, mu_error *error);
 void mu_layout_begin_unit(mu_layout *layout, int lane);
-void mu_layout_add(mu_layout *layout, const char *name, mu_role role, int64_t rows, int64_t columns);
+void mu_layout_add(mu_layout *layout, const char *name, mu_role role, int64_t rows,
+                   int64_t columns);
 
 void mu_layout_free(mu_layout *layout);
 

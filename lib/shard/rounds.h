@@ -16,7 +16,8 @@ typedef struct {
     int ranks;
 } mu_rounds;
 
-static inline mu_rounds mu_rounds_deal(int64_t micro_batches, int64_t sum_group, int stage, int ranks)
+static inline mu_rounds mu_rounds_deal(int64_t micro_batches, int64_t sum_group, int stage,
+                                       int ranks)
 {
     return (mu_rounds){micro_batches, stage == 1 ? mu_min(sum_group, micro_batches) : 1, ranks};
 }
@@ -24,7 +25,8 @@ static inline mu_rounds mu_rounds_deal(int64_t micro_batches, int64_t sum_group,
 /* The micro-batches of the hand that a rank holds during a round. May be short or empty. */
 static inline mu_range mu_rounds_hand(mu_rounds rounds, int64_t round, int rank)
 {
-    return mu_range_piece(rounds.micro_batches, rounds.hand, round / rounds.hand * rounds.ranks + rank);
+    return mu_range_piece(rounds.micro_batches, rounds.hand,
+                          round / rounds.hand * rounds.ranks + rank);
 }
 
 /* The micro-batch that a rank takes in a round, or -1. */
@@ -37,7 +39,8 @@ static inline int64_t mu_rounds_micro_batch(mu_rounds rounds, int64_t round, int
 static inline int64_t mu_rounds_count(mu_rounds rounds)
 {
     int64_t per_deal = rounds.hand * rounds.ranks;
-    return rounds.micro_batches / per_deal * rounds.hand + mu_min(rounds.micro_batches % per_deal, rounds.hand);
+    return rounds.micro_batches / per_deal * rounds.hand +
+           mu_min(rounds.micro_batches % per_deal, rounds.hand);
 }
 
 /* Whether the hands are played out after this round. Rank 0's is the longest. */

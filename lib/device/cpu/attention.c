@@ -25,7 +25,7 @@ typedef struct {
     mu_buffer qkv_gradient, out_gradient;
     int64_t length, depth; /* seq_len and head_dim, padded */
     int64_t qkv_stride, out_stride;
-    float *threads; /* each thread's scratch */
+    float *threads;  /* each thread's scratch */
     float *partials; /* [samples, heads, 2, length, depth]: each head's share of dK and dV */
 } problem;
 
@@ -33,10 +33,10 @@ typedef struct {
 typedef struct {
     int64_t q_at, out_at;
     float *log_sums;
-    float *keys, *values;                    /* [length, depth] */
-    float *queries, *incoming;               /* [TILE, depth]; `incoming` is out's gradient */
+    float *keys, *values;                     /* [length, depth] */
+    float *queries, *incoming;                /* [TILE, depth]; `incoming` is out's gradient */
     tile_row *queries_t, *incoming_t, *sum_t; /* [depth] */
-    tile_row *scores, *score_gradients;      /* [KEY_BLOCK] */
+    tile_row *scores, *score_gradients;       /* [KEY_BLOCK] */
 } head;
 
 static int64_t thread_floats(const problem *p)
@@ -64,10 +64,12 @@ static int64_t attention_workspace(const mu_device *device, mu_attention_shape s
 {
     problem p = describe(device, &(mu_attention){.shape = shape});
     int64_t partials = shape.samples * shape.heads * 2 * p.length * p.depth;
-    return (thread_floats(&p) * ((const mu_cpu *)device)->threads + partials) * (int64_t)sizeof(float);
+    return (thread_floats(&p) * ((const mu_cpu *)device)->threads + partials) *
+           (int64_t)sizeof(float);
 }
 
-/* out[i, 0:TILE] (+)= sum over j of a[i a_row + j a_step] b[j, 0:TILE], for whole strips of rows. */
+/* out[i, 0:TILE] (+)= sum over j of a[i a_row + j a_step] b[j, 0:TILE], for whole strips of rows.
+ */
 INLINE void product(float *out, int64_t out_stride, bool adds, const float *a, int64_t a_row,
                     int64_t a_step, const float *b, int64_t b_stride, int64_t rows, int64_t terms)
 {
@@ -96,26 +98,33 @@ INLINE void product(float *out, int64_t out_stride, bool adds, const float *a, i
 }
 
 /* out[key] = the dot products of rows[key] with each column. */
-static void dot_rows(const problem *p, tile_row *out, const float *rows, const tile_row *columns, int64_t keys)
+static void dot_rows(const problem *p, tile_row *out, const float *rows, const tile_row *columns,
+                     int64_t keys)
 {
-    product((float *)out, TILE, false, rows, p->depth, 1, (const float *)columns, TILE, keys, p->attention.shape.head_dim);
+    product((float *)out, TILE, false, rows, p->depth, 1, (const float *)columns, TILE, keys,
+            p->attention.shape.head_dim);
 }
 
 /* Each column of `sums` += the rows, weighted by that query's weights. */
-static void mix_rows(const problem *p, tile_row *sums, const float *rows, const tile_row *weights, int64_t keys)
+static void mix_rows(const problem *p, tile_row *sums, const float *rows, const tile_row *weights,
+                     int64_t keys)
 {
-    product((float *)sums, TILE, true, rows, 1, p->depth, (const float *)weights, TILE, p->attention.shape.head_dim, keys);
+    product((float *)sums, TILE, true, rows, 1, p->depth, (const float *)weights, TILE,
+            p->attention.shape.head_dim, keys);
 }
 
 /* sums[key] += the tile's rows, weighted by that key's weights. */
-static void mix_queries(const problem *p, float *sums, const float *rows, const tile_row *weights, int64_t keys)
+static void mix_queries(const problem *p, float *sums, const float *rows, const tile_row *weights,
+                        int64_t keys)
 {
     for (int64_t at = 0; at < p->depth; at += TILE)
-        product(sums + at, p->depth, true, (const float *)weights, TILE, 1, rows + at, p->depth, keys, TILE);
+        product(sums + at, p->depth, true, (const float *)weights, TILE, 1, rows + at, p->depth,
+                keys, TILE);
 }
 
 /* Copies `rows` rows of one head to the top of padded[height, depth]. */
-static void pack(const problem *p, float *padded, int64_t height, mu_buffer from, int64_t stride, int64_t rows)
+static void pack(const problem *p, float *padded, int64_t height, mu_buffer from, int64_t stride,
+                 int64_t rows)
 {
     int64_t width = p->attention.shape.head_dim;
     if (rows < height || width < p->depth)
@@ -162,7 +171,8 @@ static head begin_head(const problem *p, int64_t task, int thread)
 {
     mu_attention_shape shape = p->attention.shape;
     int64_t first_row = task / shape.heads * shape.seq_len, index = task % shape.heads;
-    int64_t k_at = first_row * p->qkv_stride + (shape.heads + index / (shape.heads / shape.kv_heads)) * shape.head_dim;
+    int64_t k_at = first_row * p->qkv_stride +
+                   (shape.heads + index / (shape.heads / shape.kv_heads)) * shape.head_dim;
     head h = {
         .q_at = first_row * p->qkv_stride + index * shape.head_dim,
         .out_at = first_row * p->out_stride + index * shape.head_dim,
@@ -179,7 +189,8 @@ static head begin_head(const problem *p, int64_t task, int thread)
     h.score_gradients = h.scores + KEY_BLOCK;
     mu_buffer keys = mu_buffer_at(p->attention.qkv, k_at);
     pack(p, h.keys, p->length, keys, p->qkv_stride, shape.seq_len);
-    pack(p, h.values, p->length, mu_buffer_at(keys, shape.kv_heads * shape.head_dim), p->qkv_stride, shape.seq_len);
+    pack(p, h.values, p->length, mu_buffer_at(keys, shape.kv_heads * shape.head_dim), p->qkv_stride,
+         shape.seq_len);
     return h;
 }
 
@@ -190,7 +201,8 @@ static float score_scale(const problem *p)
 
 static void begin_tile(const problem *p, const head *h, mu_range tile)
 {
-    pack(p, h->queries, TILE, mu_buffer_at(p->attention.qkv, h->q_at + tile.first * p->qkv_stride), p->qkv_stride, tile.count);
+    pack(p, h->queries, TILE, mu_buffer_at(p->attention.qkv, h->q_at + tile.first * p->qkv_stride),
+         p->qkv_stride, tile.count);
     to_columns(p, h->queries_t, h->queries, score_scale(p) * (float)M_LOG2E);
     memset(h->sum_t, 0, (size_t)p->depth * sizeof(tile_row));
 }
@@ -202,7 +214,8 @@ static void score(const problem *p, const head *h, mu_range tile, mu_range keys)
     for (int64_t key = tile.first - keys.first, ahead = 0; key < keys.count; key++, ahead++) {
         for (int64_t half = 0; half < 2; half++) {
             vector *scores = &h->scores[key].half[half];
-            *scores = choose(lane_numbers() < (float)(ahead - half * LANES), splat(-INFINITY), *scores);
+            *scores =
+                choose(lane_numbers() < (float)(ahead - half * LANES), splat(-INFINITY), *scores);
         }
     }
 }
@@ -237,10 +250,12 @@ static void forward_tile(const problem *p, const head *h, mu_range tile)
         soften(p, h, keys.count, &peaks, &totals);
         mix_rows(p, h->sum_t, h->values + first * p->depth, h->scores, keys.count);
     }
-    from_columns(p, mu_buffer_at(p->attention.out, h->out_at + tile.first * p->out_stride), p->out_stride, tile.count,
-                 h->sum_t, (tile_row){{1 / totals.half[0], 1 / totals.half[1]}});
+    from_columns(p, mu_buffer_at(p->attention.out, h->out_at + tile.first * p->out_stride),
+                 p->out_stride, tile.count, h->sum_t,
+                 (tile_row){{1 / totals.half[0], 1 / totals.half[1]}});
     for (int64_t i = 0; i < tile.count; i++)
-        h->log_sums[tile.first + i] = peaks.half[i / LANES][i % LANES] + log2f(totals.half[i / LANES][i % LANES]);
+        h->log_sums[tile.first + i] =
+            peaks.half[i / LANES][i % LANES] + log2f(totals.half[i / LANES][i % LANES]);
 }
 
 static void forward_head(const void *arguments, mu_range task, int thread)
@@ -267,14 +282,16 @@ static tile_row take_incoming(const problem *p, const head *h, mu_range tile)
     for (int64_t i = 0; i < tile.count; i++) {
         vector sum = {0};
         EACH_VECTOR (at, n, p->attention.shape.head_dim)
-            sum = fused(load(p->attention.out, first + i * p->out_stride + at, n), *(vector *)(h->incoming + i * p->depth + at), sum);
+            sum = fused(load(p->attention.out, first + i * p->out_stride + at, n),
+                        *(vector *)(h->incoming + i * p->depth + at), sum);
         dots.half[i / LANES][i % LANES] = lane_sum(sum);
     }
     return dots;
 }
 
 /* With P the weights: dV += P' dO, dS = P (dO V' - dO.O) scale, dQ += dS K and dK += dS' Q. */
-static void backward_tile(const problem *p, const head *h, mu_range tile, float *key_gradients, float *value_gradients)
+static void backward_tile(const problem *p, const head *h, mu_range tile, float *key_gradients,
+                          float *value_gradients)
 {
     tile_row log_sums = {0}, dots = take_incoming(p, h, tile);
     float scale = score_scale(p);
@@ -294,11 +311,12 @@ static void backward_tile(const problem *p, const head *h, mu_range tile, float 
             }
         }
         mix_queries(p, value_gradients + first * p->depth, h->incoming, h->scores, keys.count);
-        mix_queries(p, key_gradients + first * p->depth, h->queries, h->score_gradients, keys.count);
+        mix_queries(p, key_gradients + first * p->depth, h->queries, h->score_gradients,
+                    keys.count);
         mix_rows(p, h->sum_t, h->keys + first * p->depth, h->score_gradients, keys.count);
     }
-    from_columns(p, mu_buffer_at(p->qkv_gradient, h->q_at + tile.first * p->qkv_stride), p->qkv_stride, tile.count,
-                 h->sum_t, (tile_row){{splat(1), splat(1)}});
+    from_columns(p, mu_buffer_at(p->qkv_gradient, h->q_at + tile.first * p->qkv_stride),
+                 p->qkv_stride, tile.count, h->sum_t, (tile_row){{splat(1), splat(1)}});
 }
 
 static void backward_head(const void *arguments, mu_range task, int thread)
@@ -309,7 +327,8 @@ static void backward_head(const void *arguments, mu_range task, int thread)
     float *partial = p->partials + task.first * 2 * size;
     memset(partial, 0, (size_t)(2 * size) * sizeof(float));
     for (int64_t index = 0; index < p->length / TILE; index++)
-        backward_tile(p, &h, mu_range_piece(p->attention.shape.seq_len, TILE, index), partial, partial + size);
+        backward_tile(p, &h, mu_range_piece(p->attention.shape.seq_len, TILE, index), partial,
+                      partial + size);
 }
 
 /* Adds up, in order, the shares of the heads that use each key and value. */
@@ -322,12 +341,14 @@ static void add_partials(const void *arguments, mu_range rows, int thread)
         int64_t first_head = part % shape.kv_heads * sharers, is_value = part / shape.kv_heads;
         for (int64_t row = rows.first; row < rows.first + rows.count; row++) {
             int64_t task = row / shape.seq_len * shape.heads + first_head;
-            const float *shares = p->partials + (2 * task + is_value) * size + row % shape.seq_len * p->depth;
+            const float *shares =
+                p->partials + (2 * task + is_value) * size + row % shape.seq_len * p->depth;
             EACH_VECTOR (at, n, shape.head_dim) {
                 vector sum = {0};
                 for (int64_t i = 0; i < sharers; i++)
                     sum += *(const vector *)(shares + 2 * i * size + at);
-                store(p->qkv_gradient, row * p->qkv_stride + (shape.heads + part) * shape.head_dim + at, n, sum);
+                store(p->qkv_gradient,
+                      row * p->qkv_stride + (shape.heads + part) * shape.head_dim + at, n, sum);
             }
         }
     }
@@ -341,7 +362,8 @@ static void attention_backward(mu_device *device, const mu_attention *arguments,
     p.qkv_gradient = qkv_gradient;
     p.out_gradient = out_gradient;
     mu_cpu_run(device, shape.samples * shape.heads, 1, backward_head, &p);
-    mu_cpu_run(device, shape.samples * shape.seq_len, mu_cpu_row_grain(p.out_stride), add_partials, &p);
+    mu_cpu_run(device, shape.samples * shape.seq_len, mu_cpu_row_grain(p.out_stride), add_partials,
+               &p);
 }
 
 void MU_CPU_INSTALL(attention)(mu_device_ops *ops)

@@ -8,7 +8,7 @@
 #include <stdatomic.h>
 
 enum {
-    MU_CPU_GRAIN = 16384,            /* elements that are worth a task of their own */
+    MU_CPU_GRAIN = 16384,           /* elements that are worth a task of their own */
     MU_CPU_SCRATCH = 3 * 512 * 512, /* floats per thread, for widened tiles of a product */
 };
 
@@ -36,9 +36,11 @@ static inline int64_t mu_cpu_row_grain(int64_t width)
     return mu_max(1, MU_CPU_GRAIN / width);
 }
 
-/* Each kernel file fills in its part of the table, under a name that carries the instruction set. */
+/* Each kernel file fills in its part of the table, under a name that carries the instruction set.
+ */
 #define MU_CPU_PARTS(X, set) \
-    X(elementwise, set) X(multiply, set) X(layers, set) X(norm, set) X(attention, set) X(optimizer, set)
+    X(elementwise, set)      \
+    X(multiply, set) X(layers, set) X(norm, set) X(attention, set) X(optimizer, set)
 #define MU_CPU_DECLARE(part, set) void mu_cpu_install_##part##_##set(mu_device_ops *ops);
 #define MU_CPU_NAME(part, set) mu_cpu_install_##part##_##set
 #define MU_CPU_EXPAND(part, set) MU_CPU_NAME(part, set)

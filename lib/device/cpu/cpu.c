@@ -99,7 +99,11 @@ static void run_job(void *context, int64_t index, int thread)
 {
     const job_list *jobs = context;
     mu_cpu *cpu = jobs->cpu;
-    mu_cpu view = {.device = cpu->device, .threads = cpu->threads, .thread = thread, .scratch = cpu->scratch, .root = cpu};
+    mu_cpu view = {.device = cpu->device,
+                   .threads = cpu->threads,
+                   .thread = thread,
+                   .scratch = cpu->scratch,
+                   .root = cpu};
     jobs->job(&view.device, jobs->context, index, thread);
 }
 
@@ -116,7 +120,8 @@ static void for_each(mu_device *device, int64_t count, int lanes, mu_device_job 
 
 static void *allocate(mu_device *device, int64_t bytes, bool host, mu_error *error)
 {
-    void *memory = mmap(NULL, (size_t)bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    void *memory =
+        mmap(NULL, (size_t)bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (memory == MAP_FAILED) {
         mu_error_set_errno(error, MU_FAILED, "cannot allocate %s", mu_text_size(bytes).text);
         return NULL;
@@ -170,7 +175,8 @@ static void close_cpu(mu_device *device)
 mu_device *mu_cpu_open(const char *instruction_set_name, int threads, mu_error *error)
 {
     const instruction_set *set = supported_set(0);
-    for (int i = 1; set && instruction_set_name && strcmp(set->name, instruction_set_name) != 0; i++)
+    for (int i = 1; set && instruction_set_name && strcmp(set->name, instruction_set_name) != 0;
+         i++)
         set = supported_set(i);
     if (!set) {
         mu_error_set(error, MU_CONFIG, "this processor does not run %s", instruction_set_name);
@@ -179,8 +185,13 @@ mu_device *mu_cpu_open(const char *instruction_set_name, int threads, mu_error *
     mu_cpu *cpu = mu_allocate(1, sizeof *cpu, error);
     if (!cpu)
         return NULL;
-    cpu->ops = (mu_device_ops){.close = close_cpu, .allocate = allocate, .release = release, .upload = copy,
-                               .download = copy, .finish = finish, .for_each = for_each};
+    cpu->ops = (mu_device_ops){.close = close_cpu,
+                               .allocate = allocate,
+                               .release = release,
+                               .upload = copy,
+                               .download = copy,
+                               .finish = finish,
+                               .for_each = for_each};
     for (int i = 0; set->installers[i]; i++)
         set->installers[i](&cpu->ops);
     cpu->threads = threads;

@@ -58,13 +58,15 @@ static void combine_range(const void *arguments, mu_range range, int thread)
 static void combine(mu_device *device, mu_buffer out, float a, mu_buffer x, float b, mu_buffer y,
                     int64_t count)
 {
-    mu_cpu_run(device, count, MU_CPU_GRAIN, combine_range, &(operands){.out = out, .x = x, .y = y, .a = a, .b = b});
+    mu_cpu_run(device, count, MU_CPU_GRAIN, combine_range,
+               &(operands){.out = out, .x = x, .y = y, .a = a, .b = b});
 }
 
 static void add_diagonal(mu_device *device, mu_buffer values, float amount, int64_t size)
 {
     for (int64_t at = 0; at < size * size; at += size + 1)
-        mu_dtype_put(values.data, values.dtype, at, mu_dtype_get(values.data, values.dtype, at) + amount);
+        mu_dtype_put(values.data, values.dtype, at,
+                     mu_dtype_get(values.data, values.dtype, at) + amount);
 }
 
 void MU_CPU_INSTALL(elementwise)(mu_device_ops *ops)

@@ -16,13 +16,15 @@ static void embed_range(const void *arguments, mu_range rows, int thread)
 {
     row_arguments with = *(const row_arguments *)arguments;
     for (int64_t row = rows.first; row < rows.first + rows.count; row++)
-        copy_row(mu_buffer_at(with.out, row * with.width), mu_buffer_at(with.in, with.tokens[row] * with.width), with.width);
+        copy_row(mu_buffer_at(with.out, row * with.width),
+                 mu_buffer_at(with.in, with.tokens[row] * with.width), with.width);
 }
 
 static void embed(mu_device *device, mu_buffer out, mu_buffer table, const int32_t *tokens,
                   int64_t rows, int64_t width)
 {
-    mu_cpu_run(device, rows, mu_cpu_row_grain(width), embed_range, &(row_arguments){out, table, tokens, rows, width});
+    mu_cpu_run(device, rows, mu_cpu_row_grain(width), embed_range,
+               &(row_arguments){out, table, tokens, rows, width});
 }
 
 INLINE void add_row(mu_buffer sum, mu_buffer term, int64_t count)
@@ -46,7 +48,8 @@ static void embed_backward(mu_device *device, mu_buffer table_gradient, mu_buffe
                            const int32_t *tokens, int64_t rows, int64_t width)
 {
     int64_t columns = rows * width > MU_CPU_GRAIN ? TASK_COLUMNS : width;
-    mu_cpu_run(device, width, columns, scatter_range, &(row_arguments){table_gradient, out_gradient, tokens, rows, width});
+    mu_cpu_run(device, width, columns, scatter_range,
+               &(row_arguments){table_gradient, out_gradient, tokens, rows, width});
 }
 
 static void add_bias_range(const void *arguments, mu_range rows, int thread)
@@ -59,7 +62,8 @@ static void add_bias_range(const void *arguments, mu_range rows, int thread)
 static void add_bias(mu_device *device, mu_buffer values, mu_buffer bias, int64_t rows,
                      int64_t width)
 {
-    mu_cpu_run(device, rows, mu_cpu_row_grain(width), add_bias_range, &(row_arguments){values, bias, NULL, rows, width});
+    mu_cpu_run(device, rows, mu_cpu_row_grain(width), add_bias_range,
+               &(row_arguments){values, bias, NULL, rows, width});
 }
 
 static void bias_backward(mu_device *device, mu_buffer bias_gradient, mu_buffer out_gradient,
@@ -98,7 +102,8 @@ static void rotate_range(const void *arguments, mu_range rows, int thread)
 static void rotate(mu_device *device, mu_buffer qkv, mu_buffer angles, mu_attention_shape shape,
                    bool backward)
 {
-    mu_cpu_run(device, shape.samples * shape.seq_len, mu_cpu_row_grain(shape.heads * shape.head_dim), rotate_range,
+    mu_cpu_run(device, shape.samples * shape.seq_len,
+               mu_cpu_row_grain(shape.heads * shape.head_dim), rotate_range,
                &(rotate_arguments){qkv, angles.data, shape, backward ? -1.0f : 1.0f});
 }
 
@@ -122,7 +127,8 @@ static void swiglu_range(const void *arguments, mu_range rows, int thread)
             vector opening = sigmoid(gate), silu = gate * opening;
             if (with.gradient.data) {
                 vector incoming = load(with.out, outs + at, n);
-                store(with.gradient, gates + at, n, incoming * up * fused(silu, 1 - opening, opening));
+                store(with.gradient, gates + at, n,
+                      incoming * up * fused(silu, 1 - opening, opening));
                 store(with.gradient, ups + at, n, incoming * silu);
             }
             store(with.out, outs + at, n, silu * up);
@@ -133,7 +139,8 @@ static void swiglu_range(const void *arguments, mu_range rows, int thread)
 static void swiglu_backward(mu_device *device, mu_buffer gate_up_gradient, mu_buffer out,
                             mu_buffer gate_up, int64_t rows, int64_t width)
 {
-    mu_cpu_run(device, rows, mu_cpu_row_grain(width), swiglu_range, &(swiglu_arguments){out, gate_up, gate_up_gradient, width});
+    mu_cpu_run(device, rows, mu_cpu_row_grain(width), swiglu_range,
+               &(swiglu_arguments){out, gate_up, gate_up_gradient, width});
 }
 
 static void swiglu(mu_device *device, mu_buffer out, mu_buffer gate_up, int64_t rows, int64_t width)
@@ -171,7 +178,8 @@ static void cross_entropy_range(const void *arguments, mu_range rows, int thread
             continue;
         values[with.targets[row]] -= sum;
         EACH_VECTOR (at, n, with.width)
-            store(with.gradient, row * with.width + at, n, load(floats(values), at, n) * (with.scale / sum));
+            store(with.gradient, row * with.width + at, n,
+                  load(floats(values), at, n) * (with.scale / sum));
     }
 }
 

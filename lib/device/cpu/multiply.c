@@ -33,13 +33,15 @@ typedef struct {
 static block block_of(mu_matrix matrix, mu_range rows, mu_range columns)
 {
     mu_range down = matrix.transposed ? columns : rows, along = matrix.transposed ? rows : columns;
-    return (block){mu_buffer_at(matrix.buffer, down.first * matrix.stride + along.first), matrix.stride, down.count, along.count};
+    return (block){mu_buffer_at(matrix.buffer, down.first * matrix.stride + along.first),
+                   matrix.stride, down.count, along.count};
 }
 
 static void copy_block(block to, block from)
 {
     for (int64_t row = 0; row < from.rows; row++)
-        copy_row(mu_buffer_at(to.corner, row * to.stride), mu_buffer_at(from.corner, row * from.stride), from.columns);
+        copy_row(mu_buffer_at(to.corner, row * to.stride),
+                 mu_buffer_at(from.corner, row * from.stride), from.columns);
 }
 
 /* Where the block's fp32 form lives: in place, or in `scratch`. */
@@ -74,13 +76,15 @@ static void multiply_tile(const tiling *tiles, mu_range rows, mu_range columns, 
     }
     int64_t depth = p->a.buffer.dtype == MU_FP32 ? p->k : LARGEST_TILE;
     omp_set_num_threads(1);
-    for (int64_t first = 0; first < p->k; first += depth, beta = 1) {
+    for (int64_t first = 0; first < p->k; first += depth) {
         mu_range terms = {first, mu_min(depth, p->k - first)};
         block a = widened(block_of(p->a, rows, terms), scratch + tile_size);
         block b = widened(block_of(p->b, terms, columns), scratch + 2 * tile_size);
-        if (dnnl_sgemm(p->a.transposed ? 'T' : 'N', p->b.transposed ? 'T' : 'N', rows.count, columns.count, terms.count, p->alpha,
-                       a.corner.data, a.stride, b.corner.data, b.stride, beta, sums.corner.data, sums.stride) != dnnl_success)
+        if (dnnl_sgemm(p->a.transposed ? 'T' : 'N', p->b.transposed ? 'T' : 'N', rows.count,
+                       columns.count, terms.count, p->alpha, a.corner.data, a.stride, b.corner.data,
+                       b.stride, beta, sums.corner.data, sums.stride) != dnnl_success)
             atomic_store(&tiles->cpu->root->product_failed, true);
+        beta = 1;
     }
     if (sums.corner.data != out.corner.data)
         copy_block(out, sums);
@@ -89,8 +93,9 @@ static void multiply_tile(const tiling *tiles, mu_range rows, mu_range columns, 
 static void general_task(const void *arguments, mu_range task, int thread)
 {
     const tiling *tiles = arguments;
-    multiply_tile(tiles, mu_range_piece(tiles->product.m, tiles->tile_rows, task.first / tiles->across),
-                  mu_range_piece(tiles->product.n, tiles->tile_columns, task.first % tiles->across), thread);
+    multiply_tile(
+        tiles, mu_range_piece(tiles->product.m, tiles->tile_rows, task.first / tiles->across),
+        mu_range_piece(tiles->product.n, tiles->tile_columns, task.first % tiles->across), thread);
 }
 
 /* Copies the lower triangle's part of some rows to the upper triangle. */
@@ -107,7 +112,8 @@ static void mirror(mu_buffer matrix, int64_t size, mu_range rows)
             for (int64_t i = 0; i < width; i++) {
                 int64_t at = (left + i) * size + top;
                 if (left == top)
-                    square[i] = choose(lane_numbers() > (float)i, square[i], load(matrix, at, height));
+                    square[i] =
+                        choose(lane_numbers() > (float)i, square[i], load(matrix, at, height));
                 store(matrix, at, height, square[i]);
             }
         }
@@ -119,7 +125,8 @@ static void symmetric_task(const void *arguments, mu_range task, int thread)
 {
     const tiling *tiles = arguments;
     int64_t size = tiles->product.m;
-    mu_range rows = mu_range_piece(size, tiles->tile_rows, mu_divide_up(size, tiles->tile_rows) - 1 - task.first);
+    mu_range rows = mu_range_piece(size, tiles->tile_rows,
+                                   mu_divide_up(size, tiles->tile_rows) - 1 - task.first);
     int64_t width = rows.first + rows.count;
     for (int64_t index = 0; index * LARGEST_TILE < width; index++)
         multiply_tile(tiles, rows, mu_range_piece(width, LARGEST_TILE, index), thread);
@@ -139,7 +146,8 @@ static void multiply(mu_device *device, const mu_product *product)
         mu_cpu_run(device, mu_divide_up(product->m, tiles.tile_rows), 1, symmetric_task, &tiles);
         return;
     }
-    int64_t down = mu_divide_up(product->m, LARGEST_TILE), across = mu_divide_up(product->n, LARGEST_TILE);
+    int64_t down = mu_divide_up(product->m, LARGEST_TILE),
+            across = mu_divide_up(product->n, LARGEST_TILE);
     while (down * across < LEAST_TILES || down * across % 2) {
         bool tall = product->m / down >= product->n / across;
         if ((tall ? product->m / (down + 1) : product->n / (across + 1)) < SMALLEST_TILE)
@@ -149,7 +157,8 @@ static void multiply(mu_device *device, const mu_product *product)
     tiles.tile_rows = tile_side(product->m, down);
     tiles.tile_columns = tile_side(product->n, across);
     tiles.across = mu_divide_up(product->n, tiles.tile_columns);
-    mu_cpu_run(device, mu_divide_up(product->m, tiles.tile_rows) * tiles.across, 1, general_task, &tiles);
+    mu_cpu_run(device, mu_divide_up(product->m, tiles.tile_rows) * tiles.across, 1, general_task,
+               &tiles);
 }
 
 void MU_CPU_INSTALL(multiply)(mu_device_ops *ops)

@@ -33,7 +33,8 @@ static void forward_range(const void *arguments, mu_range rows, int thread)
             }
             float scale = inverse_rms(squares, shape);
             EACH_VECTOR (at, n, shape.width)
-                store(with.out, start + at, n, load(with.in, start + at, n) * scale * load(with.weight, at, n));
+                store(with.out, start + at, n,
+                      load(with.in, start + at, n) * scale * load(with.weight, at, n));
         }
     }
 }
@@ -42,7 +43,8 @@ static void norm(mu_device *device, mu_buffer out, mu_buffer in, mu_buffer weigh
                  mu_norm_shape shape)
 {
     norm_arguments with = {.shape = shape, .in = in, .weight = weight, .out = out};
-    mu_cpu_run(device, shape.rows, mu_cpu_row_grain(shape.groups * shape.width), forward_range, &with);
+    mu_cpu_run(device, shape.rows, mu_cpu_row_grain(shape.groups * shape.width), forward_range,
+               &with);
 }
 
 /* With s = 1 / rms(x) and g = w dy: dx = s g - s^3 mean(g x) x, and dw += s x dy. */
@@ -75,7 +77,8 @@ static void backward_range(const void *arguments, mu_range rows, int thread)
     memset(sums, 0, (size_t)with.shape.width * sizeof *sums);
     for (int64_t row = rows.first; row < rows.first + rows.count; row++) {
         for (int64_t group = 0; group < with.shape.groups; group++)
-            backward_vector(&with, row * with.shape.stride + group * with.shape.width, floats(sums));
+            backward_vector(&with, row * with.shape.stride + group * with.shape.width,
+                            floats(sums));
     }
 }
 
@@ -90,7 +93,8 @@ static void norm_backward(mu_device *device, mu_buffer in_gradient, bool adds,
 {
     norm_arguments with = {shape, in, weight, out_gradient, in_gradient, adds, workspace};
     mu_cpu_run(device, shape.rows, BLOCK_ROWS, backward_range, &with);
-    device->ops->bias_backward(device, weight_gradient, floats(workspace), mu_divide_up(shape.rows, BLOCK_ROWS), shape.width);
+    device->ops->bias_backward(device, weight_gradient, floats(workspace),
+                               mu_divide_up(shape.rows, BLOCK_ROWS), shape.width);
 }
 
 void MU_CPU_INSTALL(norm)(mu_device_ops *ops)

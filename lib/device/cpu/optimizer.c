@@ -31,7 +31,8 @@ static void row_squares_range(const void *arguments, mu_range rows, int thread)
 static void row_squares(mu_device *device, double *squares, mu_buffer values, int64_t rows,
                         int64_t width)
 {
-    mu_cpu_run(device, rows, mu_cpu_row_grain(width), row_squares_range, &(squares_arguments){squares, values, width});
+    mu_cpu_run(device, rows, mu_cpu_row_grain(width), row_squares_range,
+               &(squares_arguments){squares, values, width});
 }
 
 static void normalize(mu_device *device, mu_buffer out, mu_buffer in, const double *squares,
@@ -66,7 +67,8 @@ static void momentum_range(const void *arguments, mu_range range, int thread)
 static void momentum(mu_device *device, mu_buffer state, mu_buffer gradient,
                      const mu_momentum_step *step, int64_t count)
 {
-    mu_cpu_run(device, count, MU_CPU_GRAIN, momentum_range, &(momentum_arguments){state, gradient, *step});
+    mu_cpu_run(device, count, MU_CPU_GRAIN, momentum_range,
+               &(momentum_arguments){state, gradient, *step});
 }
 
 typedef struct {
@@ -81,8 +83,10 @@ static void adamw_range(const void *arguments, mu_range range, int thread)
     EACH_VECTOR (offset, n, range.count) {
         int64_t at = range.first + offset;
         vector gradient = load(floats(with.gradient), at, n) * step.gradient_scale;
-        vector mean = fused(splat(step.beta1), load(floats(with.exp_avg), at, n), step.rest1 * gradient);
-        vector square = fused(splat(step.beta2), load(floats(with.exp_avg_sq), at, n), step.rest2 * gradient * gradient);
+        vector mean =
+            fused(splat(step.beta1), load(floats(with.exp_avg), at, n), step.rest1 * gradient);
+        vector square = fused(splat(step.beta2), load(floats(with.exp_avg_sq), at, n),
+                              step.rest2 * gradient * gradient);
         vector direction = mean / (square_root(square * step.correction) + step.eps);
         vector decayed = load(floats(with.weights), at, n) * step.decay;
         store(floats(with.exp_avg), at, n, mean);

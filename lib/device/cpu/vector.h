@@ -108,7 +108,8 @@ INLINE float lane_sum(vector value)
 {
     UNROLLED
     for (int lanes = LANES; lanes > 1; lanes /= 2)
-        value = __builtin_shufflevector(value, value, ZIP_LOW) + __builtin_shufflevector(value, value, ZIP_HIGH);
+        value = __builtin_shufflevector(value, value, ZIP_LOW) +
+                __builtin_shufflevector(value, value, ZIP_HIGH);
     return value[0];
 }
 
@@ -116,7 +117,8 @@ INLINE float lane_largest(vector value)
 {
     UNROLLED
     for (int lanes = LANES; lanes > 1; lanes /= 2)
-        value = larger(__builtin_shufflevector(value, value, ZIP_LOW), __builtin_shufflevector(value, value, ZIP_HIGH));
+        value = larger(__builtin_shufflevector(value, value, ZIP_LOW),
+                       __builtin_shufflevector(value, value, ZIP_HIGH));
     return value[0];
 }
 
@@ -156,9 +158,11 @@ INLINE vector power_of_two(vector x)
 INLINE vector widen(halves narrow, mu_dtype dtype)
 {
 #if defined(__AVX512F__)
-    return dtype == MU_BF16 ? (vector)((words)_mm512_cvtepu16_epi32((__m256i)narrow) << 16) : _mm512_cvtph_ps((__m256i)narrow);
+    return dtype == MU_BF16 ? (vector)((words)_mm512_cvtepu16_epi32((__m256i)narrow) << 16)
+                            : _mm512_cvtph_ps((__m256i)narrow);
 #elif defined(__AVX2__)
-    return dtype == MU_BF16 ? (vector)((words)_mm256_cvtepu16_epi32((__m128i)narrow) << 16) : _mm256_cvtph_ps((__m128i)narrow);
+    return dtype == MU_BF16 ? (vector)((words)_mm256_cvtepu16_epi32((__m128i)narrow) << 16)
+                            : _mm256_cvtph_ps((__m128i)narrow);
 #else
     if (dtype == MU_BF16)
         return (vector)(__builtin_convertvector(narrow, words) << 16);
@@ -239,7 +243,8 @@ static __attribute__((noinline, unused)) void store_tail(mu_buffer to, int64_t n
 /* `n` elements, and zeros in the other lanes. */
 INLINE vector load(mu_buffer from, int64_t at, int64_t n)
 {
-    return __builtin_expect(n == LANES, 1) ? load_whole(from, at) : load_tail(mu_buffer_at(from, at), n);
+    return __builtin_expect(n == LANES, 1) ? load_whole(from, at)
+                                           : load_tail(mu_buffer_at(from, at), n);
 }
 
 INLINE void store(mu_buffer to, int64_t at, int64_t n, vector value)

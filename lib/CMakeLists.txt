@@ -1,0 +1,21 @@
+# One library per layer. Each links only those below it, so the linker keeps includes one-way.
+
+add_library(mu_base STATIC
+  base/dtype.c base/error.c base/file.c base/fs.c base/host.c base/json.c base/keys.c base/pool.c
+  base/random.c base/sum.c base/text.c)
+target_include_directories(mu_base PUBLIC .)
+target_link_libraries(mu_base PUBLIC PkgConfig::JANSSON PkgConfig::XXHASH Threads::Threads m)
+
+add_subdirectory(device)
+
+add_library(mu_comm STATIC comm/comm.c)
+target_link_libraries(mu_comm PUBLIC mu_base)
+
+add_library(mu_mpi STATIC comm/mpi.c)
+target_link_libraries(mu_mpi PUBLIC mu_comm PRIVATE MPI::MPI_C)
+
+add_library(mu_shard STATIC shard/gradients.c shard/layout.c shard/weights.c)
+target_link_libraries(mu_shard PUBLIC mu_comm mu_device)
+
+add_library(mu_model STATIC model/config.c model/layer.c model/model.c model/parameters.c)
+target_link_libraries(mu_model PUBLIC mu_shard)

@@ -1,0 +1,53 @@
+/*
+ * Training and validation data. Files form a token stream, the stream is cut into samples, and a
+ * run's place in its data is one number: how many samples it has taken. Which sample stands at a
+ * position is a pure function of the config, so any rank reads any part. One thread uses an
+ * mu_data.
+ */
+#pragma once
+
+#include "base/common.h"
+
+#include <jansson.h>
+
+typedef struct {
+    const char *key;         /* for messages: "data.train" */
+    json_t *files;           /* as mu_data_canonical returned it */
+    const char *folder;      /* what relative paths start from */
+    const char *token_dtype; /* of bare .bin files: "uint16", "uint32" or NULL */
+    int64_t seq_len, vocab_size;
+    bool shuffle;
+    uint64_t seed;
+} mu_data_config;
+
+typedef struct mu_data mu_data;
+
+/* The `canonical` function of the keys that list data files. */
+json_t *mu_data_canonical(json_t *value, mu_error *error);
+
+/* Data that is missing, unreadable or shorter than one sample fails with MU_DATA. */
+mu_data *mu_data_open(const mu_data_config *config, mu_error *error);
+void mu_data_close(mu_data *data);
+
+/* How many different samples there are. */
+int64_t mu_data_size(const mu_data *data);
+
+/* Fills `tokens` and `targets`, both [positions.count, seq_len]. */
+bool mu_data_read(mu_data *data, mu_range positions, int32_t *tokens, int32_t *targets,
+                  mu_error *error);
+
+/* A new object for a checkpoint's "data": what this data is, and the place after `samples`. */
+json_t *mu_data_record(const mu_data *data, int64_t samples);
+
+typedef enum {
+    MU_DATA_SAME,
+    MU_DATA_UNNAMED,    /* the record has no fingerprint, and takes any data */
+    MU_DATA_REWEIGHTED, /* the same sources in other proportions */
+    MU_DATA_OTHER,
+} mu_data_match;
+
+/* Compares the tokens with those of a record, which is untrusted. Changes nothing. */
+bool mu_data_compare(const mu_data *data, json_t *record, mu_data_match *match, mu_error *error);
+
+/* Continues from a record that is not MU_DATA_OTHER; with NULL, forgets any earlier one. */
+void mu_data_continue(mu_data *data, json_t *record);
