@@ -9,3 +9,6 @@ function(add_unit_test name)
   add_test(NAME unit.${name} COMMAND test_${name})
   set_tests_properties(unit.${name} PROPERTIES LABELS unit TIMEOUT 300)
 endfunction()
+
+add_subdirectory(device)
+add_subdirectory(model)

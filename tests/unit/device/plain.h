@@ -1,0 +1,29 @@
+/*
+ * The transformer's operations as a textbook writes them, in double precision. Backward passes add
+ * to the gradients they are given.
+ */
+#pragma once
+
+#include "device/device.h"
+
+/* Zeroed, for free(). Aborts when memory is short. */
+double *plain_zeros(int64_t count);
+
+void plain_norm(double *out, const double *in, const double *weight, mu_norm_shape shape);
+void plain_norm_backward(double *in_gradient, double *weight_gradient, const double *out_gradient,
+                         const double *in, const double *weight, mu_norm_shape shape);
+
+/* Turns pair i of each query and key by position x frequencies[i] x `direction`. */
+void plain_rotate(double *qkv, const double *frequencies, mu_attention_shape shape, int direction);
+
+/* `out` starts as zeros. */
+void plain_attention(double *out, const double *qkv, mu_attention_shape shape);
+void plain_attention_backward(double *qkv_gradient, const double *out_gradient, const double *qkv,
+                              mu_attention_shape shape);
+
+void plain_swiglu(double *out, const double *gate_up, int64_t rows, int64_t width);
+void plain_swiglu_backward(double *gate_up_gradient, const double *out_gradient,
+                           const double *gate_up, int64_t rows, int64_t width);
+
+/* The loss of one row of logits, which it replaces with `scale` times their gradient. */
+double plain_cross_entropy(double *logits, int32_t target, int64_t width, double scale);

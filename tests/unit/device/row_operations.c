@@ -1,0 +1,139 @@
+#include "device/trial.h"
+
+#define TOLERANCE 1e-6
+
+/* The last is large enough for several tasks. */
+static const struct {
+    int64_t rows, width;
+} shapes[] = {{1, 1}, {5, 54}, {8, 64}, {131, 259}};
+
+static void embedding_with_repeated_tokens(trial *t)
+{
+    enum { VOCABULARY = 11 };
+    for (int index = 0; index < MU_COUNT(shapes); index++) {
+        int64_t rows = shapes[index].rows, width = shapes[index].width;
+        const int32_t *tokens = trial_tokens(t, rows, VOCABULARY);
+        tensor table = trial_random(t, t->dtype, VOCABULARY * width, 1);
+        tensor gradient = trial_random(t, MU_FP32, table.count, 1);
+        tensor out = trial_blank(t, t->dtype, rows * width);
+        t->ops->embed(t->device, out.buffer, table.buffer, tokens, rows, width);
+        t->ops->embed_backward(t->device, gradient.buffer, out.buffer, tokens, rows, width);
+        for (int64_t i = 0; i < out.count; i++) {
+            int64_t at = tokens[i / width] * width + i % width;
+            gradient.plain[at] += out.plain[i] = table.plain[at];
+        }
+        trial_expect(t, out, 0);
+        trial_expect(t, gradient, TOLERANCE);
+    }
+}
+
+static void bias(trial *t)
+{
+    for (int index = 0; index < MU_COUNT(shapes); index++) {
+        int64_t rows = shapes[index].rows, width = shapes[index].width;
+        tensor values = trial_random(t, t->dtype, rows * width, 1);
+        tensor row = trial_random(t, t->dtype, width, 1), gradient = trial_blank(t, MU_FP32, width);
+        t->ops->bias_backward(t->device, gradient.buffer, values.buffer, rows, width);
+        t->ops->add_bias(t->device, values.buffer, row.buffer, rows, width);
+        for (int64_t i = 0; i < values.count; i++) {
+            gradient.plain[i % width] += values.plain[i];
+            values.plain[i] += row.plain[i % width];
+        }
+        trial_expect(t, gradient, TOLERANCE);
+        trial_expect(t, values, TOLERANCE);
+    }
+}
+
+typedef enum { SETS, ADDS, IN_PLACE } backward_kind;
+
+/* Results start as random numbers, which must stay in the gaps between the rows. */
+static void check_norm(trial *t, mu_norm_shape shape, backward_kind kind)
+{
+    int64_t count = shape.rows * shape.stride;
+    tensor in = trial_random(t, t->dtype, count, 3), out = trial_random(t, t->dtype, count, 1);
+    tensor weight = trial_random(t, t->dtype, shape.width, 1);
+    t->ops->norm(t->device, out.buffer, in.buffer, weight.buffer, shape);
+    plain_norm(out.plain, in.plain, weight.plain, shape);
+    trial_expect(t, out, TOLERANCE);
+
+    tensor incoming = trial_random(t, t->dtype, count, 1);
+    tensor gradient = trial_random(t, t->dtype, count, 1);
+    tensor weight_gradient = trial_blank(t, MU_FP32, shape.width);
+    if (kind == IN_PLACE) {
+        gradient.buffer = incoming.buffer;
+        memcpy(gradient.plain, incoming.plain, (size_t)count * sizeof(double));
+    }
+    t->ops->norm_backward(t->device, gradient.buffer, kind == ADDS, weight_gradient.buffer,
+                          incoming.buffer, in.buffer, weight.buffer, shape,
+                          trial_memory(t, t->ops->norm_workspace(t->device, shape)));
+    for (int64_t i = 0; kind != ADDS && i < count; i++)
+        gradient.plain[i] *= i % shape.stride >= shape.groups * shape.width;
+    plain_norm_backward(gradient.plain, weight_gradient.plain, incoming.plain, in.plain,
+                        weight.plain, shape);
+    trial_expect(t, gradient, TOLERANCE);
+    trial_expect(t, weight_gradient, TOLERANCE);
+}
+
+static void norm(trial *t)
+{
+    for (backward_kind kind = SETS; kind <= IN_PLACE; kind++) {
+        check_norm(t, (mu_norm_shape){1, 1, 2, 2, 0.5f}, kind);
+        check_norm(t, (mu_norm_shape){8, 1, 64, 64, 1e-5f}, kind);
+        check_norm(t, (mu_norm_shape){70, 3, 18, 90, 1e-6f}, kind);
+    }
+    check_norm(t, (mu_norm_shape){131, 1, 259, 259, 1e-5f}, ADDS);
+}
+
+static void swiglu(trial *t)
+{
+    for (int index = 0; index < MU_COUNT(shapes); index++) {
+        int64_t rows = shapes[index].rows, width = shapes[index].width;
+        tensor gate_up = trial_random(t, t->dtype, 2 * rows * width, index == 1 ? 100 : 2);
+        tensor out = trial_blank(t, t->dtype, rows * width);
+        t->ops->swiglu(t->device, out.buffer, gate_up.buffer, rows, width);
+        plain_swiglu(out.plain, gate_up.plain, rows, width);
+        trial_expect(t, out, TOLERANCE);
+
+        tensor incoming = trial_random(t, t->dtype, out.count, 1);
+        tensor gradient = trial_blank(t, t->dtype, gate_up.count);
+        t->ops->swiglu_backward(t->device, gradient.buffer, incoming.buffer, gate_up.buffer, rows,
+                                width);
+        plain_swiglu_backward(gradient.plain, incoming.plain, gate_up.plain, rows, width);
+        trial_expect(t, gradient, TOLERANCE);
+        assert_memory_equal(incoming.buffer.data, out.buffer.data,
+                            out.count * mu_dtype_size(t->dtype));
+    }
+}
+
+static void cross_entropy(trial *t)
+{
+    for (int index = 0; index < 2 * MU_COUNT(shapes); index++) {
+        int64_t rows = shapes[index / 2].rows, width = shapes[index / 2].width;
+        bool backward = index % 2;
+        const int32_t *targets = trial_tokens(t, rows, width);
+        tensor logits = trial_random(t, MU_FP32, rows * width, index / 2 == 1 ? 100 : 3);
+        tensor losses = trial_blank(t, MU_FP32, rows), gradient = logits;
+        if (t->dtype != MU_FP32)
+            gradient.buffer = trial_blank(t, t->dtype, logits.count).buffer;
+        t->ops->cross_entropy(t->device, losses.buffer, backward ? gradient.buffer : (mu_buffer){0},
+                              logits.buffer, targets, rows, width, 0.25f);
+        for (int64_t row = 0; row < rows; row++)
+            losses.plain[row] =
+                plain_cross_entropy(logits.plain + row * width, targets[row], width, 0.25);
+        trial_expect(t, losses, TOLERANCE);
+        if (backward)
+            trial_expect(t, gradient, TOLERANCE);
+    }
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        TRIAL(embedding_with_repeated_tokens),
+        TRIAL(bias),
+        TRIAL(norm),
+        TRIAL(swiglu),
+        TRIAL(cross_entropy),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,57 @@
+/*
+ * Runs a check on every instruction set that the processor has, in every dtype, and on 1, 2 and 3
+ * threads. All that the check `expect`s must have the same bits on each number of threads.
+ */
+#pragma once
+
+#include "base/common.h"
+#include "device/plain.h"
+
+#include <setjmp.h>
+#include <stdarg.h>
+
+#include <cmocka.h>
+
+typedef struct {
+    mu_device *device;
+    const mu_device_ops *ops;
+    mu_dtype dtype;
+    uint64_t draws, digest;
+    void *blocks[512]; /* freed after the check */
+    int block_count;
+} trial;
+
+/* A buffer, and beside it what it should hold. The check updates both, each in its own way. */
+typedef struct {
+    mu_buffer buffer;
+    double *plain;
+    int64_t count;
+} tensor;
+
+typedef void trial_check(trial *t);
+
+void trial_run(void **check);
+#define TRIAL(check)                                         \
+    {                                                        \
+#check, trial_run, .initial_state = &(trial_check *) \
+        {                                                    \
+            check                                            \
+        }                                                    \
+    }
+
+/* Exactly `bytes`, so that a sanitizer sees any excess, and full of NaNs. */
+void *trial_memory(trial *t, int64_t bytes);
+
+/* For results: NaNs in the buffer, and zeros beside it. */
+tensor trial_blank(trial *t, mu_dtype dtype, int64_t count);
+tensor trial_random(trial *t, mu_dtype dtype, int64_t count, double deviation);
+int32_t *trial_tokens(trial *t, int64_t count, int64_t vocabulary);
+
+/* Sets an element on both sides, rounded to the dtype. */
+void tensor_set(tensor x, int64_t index, double value);
+
+/* Each element may be off by its own rounding, and by `tolerance` times the largest element. */
+void trial_expect(trial *t, tensor x, double tolerance);
+
+/* The greatest relative error of rounding to a dtype. */
+double rounding_error(mu_dtype dtype);

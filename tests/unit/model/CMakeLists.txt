@@ -1,0 +1,4 @@
+add_library(test_reference STATIC reference.c)
+target_link_libraries(test_reference PUBLIC test_plain mu_model)
+
+add_unit_test(transformer LINK test_reference mu_backends)

@@ -1,0 +1,237 @@
+/* The model on the CPU against the reference, and the reference against finite differences. */
+#include "base/random.h"
+#include "model/reference.h"
+
+#include <math.h>
+#include <setjmp.h>
+#include <stdarg.h>
+
+#include <cmocka.h>
+
+/* More tokens than the head takes at once, and fewer samples than the model has room for. */
+enum { SAMPLES = 3, SEQ_LEN = 37, TOKENS = SAMPLES * SEQ_LEN, LOGIT_ROWS = 48, VOCABULARY = 41 };
+
+typedef struct {
+    mu_model_config config;
+    mu_layout layout;
+    reference_model reference;
+    int32_t tokens[TOKENS + 1];
+    mu_micro_batch batch;
+} example;
+
+typedef struct {
+    mu_dtype dtype;
+    int threads, stage;
+    bool recompute;
+} settings;
+
+typedef struct {
+    mu_comm comm;
+    mu_sharding sharding;
+    mu_memory memory;
+    mu_model model;
+    mu_weights weights;
+    mu_gradients gradients;
+} engine;
+
+static int64_t size_of(const example *e, int parameter)
+{
+    return e->layout.parameters[parameter].rows * e->layout.parameters[parameter].columns;
+}
+
+/* Gains and biases are random too. All values are exact in 16 bits. */
+static void fill_weights(example *e)
+{
+    for (int i = 0; i < e->layout.parameter_count; i++) {
+        for (int64_t at = 0; at < size_of(e, i); at++)
+            e->reference.weights[i][at] =
+                (e->layout.parameters[i].role == MU_ROLE_GAIN) +
+                ((double)(mu_random((uint64_t)i, (uint64_t)at) % 65) - 32) / 128;
+    }
+}
+
+/* The state comes in as the config keys that set this example apart. */
+static int set_up(void **state)
+{
+    mu_error error;
+    json_t *given = json_pack("{si si si si si si si}", "vocab_size", VOCABULARY, "hidden_size", 20,
+                              "intermediate_size", 35, "num_hidden_layers", 3,
+                              "num_attention_heads", 4, "num_key_value_heads", 2, "head_dim", 10);
+    assert_int_equal(json_object_update_new(given, json_loads(*state, 0, NULL)), 0);
+    json_t *canonical = mu_model_config_canonical(given, &error);
+    assert_non_null(canonical);
+    example *e = *state = test_calloc(1, sizeof *e);
+    e->config = mu_model_config_bind(canonical);
+    json_decref(canonical);
+    json_decref(given);
+    assert_true(mu_model_layout(&e->config, &e->layout, &error));
+    e->reference = reference_create(&e->config, &e->layout, SEQ_LEN);
+    fill_weights(e);
+    for (uint64_t i = 0; i <= TOKENS; i++)
+        e->tokens[i] = (int32_t)(mu_random(99, i) % VOCABULARY);
+    e->batch = (mu_micro_batch){SAMPLES, e->tokens, e->tokens + 1, 0.5f};
+    return 0;
+}
+
+static int tear_down(void **state)
+{
+    example *e = *state;
+    reference_free(&e->reference);
+    mu_layout_free(&e->layout);
+    test_free(e);
+    return 0;
+}
+
+static void take_memory(engine *run)
+{
+    mu_model_take_memory(&run->model, &run->memory);
+    mu_weights_take_memory(&run->weights, &run->memory);
+    mu_gradients_take_memory(&run->gradients, &run->memory);
+}
+
+static void start(engine *run, const example *e, settings with)
+{
+    mu_error error;
+    mu_device *device = mu_device_open("cpu", with.threads, &error);
+    assert_non_null(device);
+    device->logit_rows = LOGIT_ROWS;
+    *run = (engine){
+        mu_comm_alone(0, 1), {device, &run->comm, &e->layout, with.dtype, with.stage}, {device}};
+    assert_true(mu_model_init(&run->model, &e->config, &run->sharding, SAMPLES + 1, SEQ_LEN,
+                              with.recompute, &error));
+    assert_true(mu_weights_init(&run->weights, &run->sharding, &error));
+    assert_true(mu_gradients_init(&run->gradients, &run->sharding, 1, 1, &error));
+    take_memory(run);
+    assert_true(mu_memory_allocate(&run->memory, &error));
+    take_memory(run);
+    assert_true(mu_model_prepare(&run->model, &error));
+    for (int i = 0; i < e->layout.parameter_count; i++) {
+        for (int64_t at = 0; at < size_of(e, i); at++)
+            ((float *)run->weights.masters[i].data)[at] = (float)e->reference.weights[i][at];
+    }
+}
+
+static void pass(engine *run, const example *e, bool backward)
+{
+    mu_error error;
+    mu_gradients_begin_round(&run->gradients, 0);
+    mu_model_pass(&run->model, &run->weights, backward ? &run->gradients : NULL, &e->batch);
+    mu_gradients_end_round(&run->gradients);
+    assert_true(run->sharding.device->ops->finish(run->sharding.device, &error));
+}
+
+static void stop(engine *run)
+{
+    mu_gradients_free(&run->gradients);
+    mu_weights_free(&run->weights);
+    mu_model_free(&run->model);
+    mu_memory_release(&run->memory);
+    mu_device_close(run->sharding.device);
+}
+
+static void expect_close(const char *name, mu_dtype dtype, const float *found,
+                         const double *expected, int64_t count)
+{
+    static const double tolerances[] = {[MU_FP32] = 1e-5, [MU_BF16] = 6e-2, [MU_FP16] = 8e-3};
+    double errors = 0, squares = 0;
+    for (int64_t i = 0; i < count; i++) {
+        errors += pow(found[i] - expected[i], 2);
+        squares += pow(expected[i], 2);
+    }
+    if (!(sqrt(errors / squares) < tolerances[dtype]))
+        fail_msg("%s in %s is off by %g", name, mu_dtype_name(dtype), sqrt(errors / squares));
+}
+
+static void expect_same_bits(const example *e, const engine *first, settings with)
+{
+    engine run;
+    start(&run, e, with);
+    /* The later passes find the scratch memory used. */
+    for (int round = 0; round < 3; round++) {
+        pass(&run, e, round != 1);
+        assert_memory_equal(run.model.host_losses, first->model.host_losses,
+                            TOKENS * sizeof(float));
+    }
+    for (int i = 0; i < e->layout.parameter_count; i++)
+        assert_memory_equal(run.gradients.totals[i].data, first->gradients.totals[i].data,
+                            size_of(e, i) * sizeof(float));
+    stop(&run);
+}
+
+static void compare_with_reference(example *e)
+{
+    double losses[TOKENS];
+    reference_pass(&e->reference, &e->batch, losses);
+    for (mu_dtype dtype = 0; dtype < MU_DTYPES; dtype++) {
+        engine run;
+        start(&run, e, (settings){dtype, .threads = 1, .stage = 2});
+        pass(&run, e, true);
+        expect_close("the loss", dtype, run.model.host_losses, losses, TOKENS);
+        for (int i = 0; i < e->layout.parameter_count; i++)
+            expect_close(e->layout.parameters[i].name, dtype, run.gradients.totals[i].data,
+                         e->reference.gradients[i], size_of(e, i));
+        expect_same_bits(e, &run, (settings){dtype, .threads = 2, .stage = 2, .recompute = true});
+        expect_same_bits(e, &run, (settings){dtype, .threads = 3, .stage = 3});
+        stop(&run);
+    }
+}
+
+/* Moves every element of a parameter by `step` one way or the other; returns the gradient's say. */
+static double nudge(example *e, int parameter, double step)
+{
+    double change = 0;
+    for (int64_t at = 0; at < size_of(e, parameter); at++) {
+        double move = mu_random(7, (uint64_t)at) & 1 ? step : -step;
+        e->reference.weights[parameter][at] += move;
+        change += move * e->reference.gradients[parameter][at];
+    }
+    return change;
+}
+
+static void compare_with_finite_differences(example *e)
+{
+    const double step = 1e-6;
+    e->reference.seq_len = 5;
+    reference_zero_gradients(&e->reference);
+    reference_pass(&e->reference, &e->batch, NULL);
+    mu_micro_batch forward_only = {SAMPLES, e->batch.tokens, e->batch.targets, .scale = 0};
+    for (int i = 0; i < e->layout.parameter_count; i++) {
+        double slope = nudge(e, i, step) / step / e->batch.scale;
+        double above = reference_pass(&e->reference, &forward_only, NULL);
+        nudge(e, i, -2 * step);
+        double measured = (above - reference_pass(&e->reference, &forward_only, NULL)) / (2 * step);
+        nudge(e, i, step);
+        if (!(fabs(measured - slope) < 1e-7 + 1e-6 * fabs(slope)))
+            fail_msg("%s: the slope is %.9g, not %.9g", e->layout.parameters[i].name, measured,
+                     slope);
+    }
+}
+
+static void check(void **state)
+{
+    compare_with_reference(*state);
+    compare_with_finite_differences(*state);
+}
+
+#define EXAMPLE(name, ...)                           \
+    {                                                \
+        name, check, set_up, tear_down, #__VA_ARGS__ \
+    }
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        EXAMPLE("llama", {}),
+        EXAMPLE("tied", {"tie_word_embeddings" : true, "num_key_value_heads" : 1}),
+        EXAMPLE("one_layer_with_biases", {"num_hidden_layers" : 1, "attention_bias" : true}),
+        EXAMPLE("qwen2", {"model_type" : "qwen2", "num_key_value_heads" : 4}),
+        EXAMPLE("qwen3", {"model_type" : "qwen3", "head_dim" : 32, "tie_word_embeddings" : true}),
+        EXAMPLE("linear_rope", {"rope_scaling" : {"type" : "linear", "factor" : 4}}),
+        EXAMPLE("llama3_rope", {
+            "rope_theta" : 100,
+            "rope_scaling" :
+                {"rope_type" : "llama3", "factor" : 8, "original_max_position_embeddings" : 32}
+        }),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
