@@ -6,6 +6,7 @@ add_library(mu_base STATIC
 target_include_directories(mu_base PUBLIC .)
 target_link_libraries(mu_base PUBLIC PkgConfig::JANSSON PkgConfig::XXHASH Threads::Threads m)
 
+add_subdirectory(data)
 add_subdirectory(device)
 
 add_library(mu_comm STATIC comm/comm.c)

@@ -32,6 +32,9 @@ void mu_data_close(mu_data *data);
 /* How many different samples there are. */
 int64_t mu_data_size(const mu_data *data);
 
+/* Whether any file is text, whose tokens are its bytes. */
+bool mu_data_has_text(const mu_data *data);
+
 /* Fills `tokens` and `targets`, both [positions.count, seq_len]. */
 bool mu_data_read(mu_data *data, mu_range positions, int32_t *tokens, int32_t *targets,
                   mu_error *error);
@@ -49,5 +52,8 @@ typedef enum {
 /* Compares the tokens with those of a record, which is untrusted. Changes nothing. */
 bool mu_data_compare(const mu_data *data, json_t *record, mu_data_match *match, mu_error *error);
 
-/* Continues from a record that is not MU_DATA_OTHER; with NULL, forgets any earlier one. */
+/*
+ * Continues from a record that is not MU_DATA_OTHER: from here on, positions are at least its
+ * `samples`. With NULL, forgets any earlier record, and positions may start from 0 again.
+ */
 void mu_data_continue(mu_data *data, json_t *record);

@@ -12,3 +12,4 @@ endfunction()
 
 add_subdirectory(device)
 add_subdirectory(model)
+add_subdirectory(data)

@@ -1,0 +1,2 @@
+add_library(mu_data STATIC data.c format.c list.c mixture.c npy.c paths.c record.c stream.c text.c)
+target_link_libraries(mu_data PUBLIC mu_base)

@@ -1,0 +1,25 @@
+/* What an mu_data is made of. Private to this folder. */
+#pragma once
+
+#include "base/text.h"
+#include "data/data.h"
+#include "data/mixture.h"
+#include "data/stream.h"
+
+typedef struct {
+    mu_stream stream;
+    int64_t samples; /* in an epoch */
+    uint64_t fingerprint;
+    uint64_t order_key;
+} mu_source;
+
+/* A plain list of files is a mixture of one. */
+struct mu_data {
+    mu_text key;
+    int64_t seq_len;
+    bool shuffle;
+    mu_source *sources;
+    mu_mixture mixture;
+    mu_mappings mappings;
+    int32_t *sample; /* seq_len + 1 tokens */
+};
