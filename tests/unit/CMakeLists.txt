@@ -10,6 +10,7 @@ function(add_unit_test name)
   set_tests_properties(unit.${name} PROPERTIES LABELS unit TIMEOUT 300)
 endfunction()
 
+add_subdirectory(base)
 add_subdirectory(device)
 add_subdirectory(model)
 add_subdirectory(data)
