@@ -1,0 +1,3 @@
+from muond.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,151 @@
+"""muontool: prepares data for muond, imports PyTorch runs, and feeds dashboards."""
+
+import argparse
+import codecs
+import glob
+import json
+import signal
+import sys
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing, suppress
+from importlib import metadata
+from pathlib import Path
+
+from muond import dashboards, documents, shards, tokenizer
+from muond.errors import Error
+from muond.metrics import Follower
+from muond.prepare import prepare
+
+Parser = argparse.ArgumentParser
+Options = argparse.Namespace
+
+POLL_SECONDS = 1.0
+
+
+def fraction(text: str) -> float:
+    value = float(text[:-1]) / 100 if text.endswith("%") else float(text)
+    if not 0 <= value < 1:
+        raise argparse.ArgumentTypeError("must be at least 0 and below 1")
+    return value
+
+
+def count(text: str) -> int:
+    value = float(text)
+    if not (value.is_integer() and 1 <= value <= shards.MOST_TOKENS):
+        raise argparse.ArgumentTypeError(f"must be a whole number from 1 to {shards.MOST_TOKENS}")
+    return int(value)
+
+
+def encoding(text: str) -> str:
+    try:
+        return codecs.lookup(text).name
+    except LookupError as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
+
+
+def declare_prepare(parser: Parser) -> None:
+    add = parser.add_argument
+    add("inputs", nargs="+", type=Path, metavar="INPUT", help="a file, or a folder of them")
+    add("--out", required=True, type=Path, metavar="FOLDER", help="a new folder for the shards")
+    add("--tokenizer", required=True, help='a folder, a tokenizer.json, a hub name, or "bytes"')
+    add("--field", default="text", help="the key or column that holds the text (text)")
+    add("--val-fraction", type=fraction, default=0.01, metavar="F", help="for validation (0.01)")
+    add("--shard-tokens", type=count, default=10**8, metavar="N", help="tokens per file (1e8)")
+    add("--eos", metavar="TOKEN", help="what ends each document (the tokenizer's own)")
+    add("--special-tokens", action="store_true", help="take <|im_start|> and such for tokens")
+    add("--encoding", type=encoding, default="utf-8", help="if there is no byte-order mark (utf-8)")
+    add("--format", choices=documents.FORMATS, help="if name and content would mislead")
+
+
+def run_prepare(options: Options) -> None:
+    encoder: tokenizer.Tokenizer
+    if options.tokenizer != "bytes":
+        encoder = tokenizer.HuggingFace(options.tokenizer, options.eos, options.special_tokens)
+    elif options.eos or options.special_tokens:
+        raise Error("bytes have no special tokens; leave out --eos and --special-tokens")
+    else:
+        encoder = tokenizer.Bytes()
+    summary = prepare(
+        options.inputs,
+        options.out,
+        encoder,
+        reader=documents.Reader(options.field, options.encoding, options.format),
+        val_fraction=options.val_fraction,
+        shard_tokens=options.shard_tokens,
+    )
+    print(
+        f"{summary.documents:,} documents ({summary.empty:,} empty ones left out): "
+        f"{summary.train_tokens:,} tokens for training and {summary.val_tokens:,} for validation, "
+        f"from a vocabulary of {encoder.vocab_size:,}"
+    )
+    if options.val_fraction and not summary.val_tokens:
+        print("There was too little text for validation; raise --val-fraction.", file=sys.stderr)
+    folder = glob.escape(str(options.out.resolve()))
+    splits = ("train", "val") if summary.val_tokens else ("train",)
+    data = {split: [f"{folder}/{split}-*.bin"] for split in splits}
+    print(f'In the run config, under "data": {json.dumps(data, ensure_ascii=False)[1:-1]}')
+
+
+def declare_follow(parser: Parser) -> None:
+    add = parser.add_argument
+    add("run_dir", type=Path, metavar="RUN_DIR")
+    add("--tensorboard", type=Path, metavar="FOLDER", help="write event files there")
+    add("--wandb", metavar="PROJECT", help="log to this Weights & Biases project")
+    add("--once", action="store_true", help="send what is there and end; else, wait for more")
+
+
+def run_follow(options: Options) -> None:
+    path = options.run_dir / "metrics.jsonl"
+    if not (options.tensorboard or options.wandb):
+        raise Error("give --tensorboard FOLDER, --wandb PROJECT, or both")
+    if not path.exists():
+        if options.once or not options.run_dir.is_dir():
+            raise Error(f"there is no {path}; is that the run_dir of a run that has started?")
+        print(f"Waiting for {path}", file=sys.stderr)
+    with ExitStack() as stack, suppress(KeyboardInterrupt):
+        boards: list[dashboards.Dashboard] = []
+        if options.tensorboard:
+            boards.append(dashboards.TensorBoard(options.tensorboard))
+            stack.callback(boards[-1].close)
+        if options.wandb:
+            boards.append(dashboards.WeightsAndBiases(options.run_dir, options.wandb))
+            stack.callback(boards[-1].close)
+        follower = stack.enter_context(closing(Follower(path)))
+        dashboards.forward(follower, boards)
+        while not options.once:
+            time.sleep(POLL_SECONDS)
+            dashboards.forward(follower, boards)
+
+
+COMMANDS: dict[str, tuple[str, Callable[[Parser], None], Callable[[Options], None]]] = {
+    "prepare": ("turn text, JSONL or Parquet into token shards", declare_prepare, run_prepare),
+    "follow": ("send a run's metrics to TensorBoard or W&B", declare_follow, run_follow),
+}
+
+
+def version() -> str:
+    try:
+        return metadata.version("muond")
+    except metadata.PackageNotFoundError:
+        return "(not installed)"
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = Parser(prog="muontool", description=__doc__)
+    parser.add_argument("--version", action="version", version=f"muontool {version()}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, (summary, declare, run) in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=f"{name}: {summary}")
+        command.set_defaults(run=run)
+        declare(command)
+    options = parser.parse_args(arguments)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        options.run(options)
+    except (Error, OSError) as error:
+        print(f"muontool: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    return 0

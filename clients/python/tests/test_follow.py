@@ -1,0 +1,133 @@
+"""muontool follow: what the dashboards hold is one curve, whatever happened to the run."""
+
+import json
+import math
+import struct
+from contextlib import closing
+
+import pytest
+from muond.cli import main
+from muond.dashboards import TensorBoard, WeightsAndBiases, forward
+from muond.metrics import Follower, Rewind
+from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
+from wandb.proto.wandb_internal_pb2 import Record
+
+
+def line(step, loss, **more):
+    return json.dumps({"step": step, "time": 1e9 + step, "loss": loss, **more}) + "\n"
+
+
+def lines(*losses):
+    return "".join(line(step, loss) for step, loss in enumerate(losses, 1))
+
+
+class Metrics:
+    def __init__(self, folder):
+        self.path = folder / "metrics.jsonl"
+        self.follower = Follower(self.path)
+
+    def append(self, text):
+        with self.path.open("a") as file:
+            file.write(text)
+
+    def replace(self, text):
+        self.path.with_suffix(".new").write_text(text)
+        self.path.with_suffix(".new").rename(self.path)
+
+    def changes(self):
+        return [c if isinstance(c, Rewind) else c["step"] for c in self.follower.poll()]
+
+
+@pytest.fixture
+def metrics(tmp_path, monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    for name in ("CONFIG", "CACHE", "DATA"):
+        monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / "home"))
+    metrics = Metrics(tmp_path)
+    with closing(metrics.follower):
+        yield metrics
+
+
+def test_the_follower_sees_each_change_once(metrics):
+    assert metrics.changes() == []
+    metrics.append(lines(5, 4, 3)[:-9])
+    assert metrics.changes() == [1, 2]
+    metrics.append(lines(5, 4, 3)[-9:])
+    assert metrics.changes() == [3]
+    metrics.replace(lines(5, 4, 3))
+    assert metrics.changes() == []
+    metrics.replace(lines(5, 4))
+    assert metrics.changes() == [Rewind(3)]
+    metrics.replace(lines(5, 7, 7, 7))
+    assert metrics.changes() == [Rewind(2), 2, 3, 4]
+
+
+def tensorboard_curve(folder, tag):
+    events = EventAccumulator(str(folder), size_guidance={"tensors": 0}).Reload()
+    return [(point.step, point.tensor_proto.float_val[0]) for point in events.Tensors(tag)]
+
+
+def test_tensorboard_has_one_curve(metrics, tmp_path):
+    with closing(TensorBoard(tmp_path / "tb")) as board:
+        metrics.append(lines(5, 4, 3, 2))
+        forward(metrics.follower, [board])
+        metrics.replace(lines(5, 4))
+        metrics.append(line(3, 1, val_loss=None))
+        forward(metrics.follower, [board])
+    assert tensorboard_curve(tmp_path / "tb", "loss") == [(1, 5), (2, 4), (3, 1)]
+    assert math.isnan(tensorboard_curve(tmp_path / "tb", "val_loss")[0][1])
+
+    metrics.replace(lines(5, 6))
+    assert main(["follow", str(tmp_path), "--tensorboard", str(tmp_path / "tb"), "--once"]) == 0
+    assert tensorboard_curve(tmp_path / "tb", "loss") == [(1, 5), (2, 6)]
+
+
+def wandb_records(path):
+    """A LevelDB log: blocks of 32 KiB, in which each fragment has a header of 7 bytes."""
+    data, at, record = path.read_bytes(), 7, b""
+    while at + 7 <= len(data):
+        _, size, kind = struct.unpack_from("<IHB", data, at)
+        record += data[at + 7 : at + 7 + size]
+        at += 7 + size
+        at += -at % 32768 if -at % 32768 < 7 else 0
+        if kind in (1, 4):
+            yield Record.FromString(record)
+            record = b""
+
+
+def wandb_curves(run_dir, name):
+    curves = {}
+    for path in run_dir.glob("wandb/offline-run-*/*.wandb"):
+        for record in wandb_records(path):
+            row = {i.key or i.nested_key[0]: json.loads(i.value_json) for i in record.history.item}
+            if name in row:
+                curves.setdefault(path.stem, []).append((row["step"], row[name]))
+    return sorted(sorted(curve) for curve in curves.values())
+
+
+def test_wandb_has_each_step_once(metrics, tmp_path):
+    with closing(WeightsAndBiases(tmp_path, "test")) as board:
+        metrics.append(lines(5, 4, 3))
+        forward(metrics.follower, [board])
+        metrics.replace(lines(5) + line(2, 4, val_loss=9))
+        forward(metrics.follower, [board])
+    metrics.append(line(3, 3) + line(4, 2))
+    command = ["follow", str(tmp_path), "--wandb", "test", "--once"]
+    assert main(command) == 0
+    first = [(1, 5), (2, 4), (3, 3), (4, 2)]
+    assert wandb_curves(tmp_path, "loss") == [first]
+    assert wandb_curves(tmp_path, "val_loss") == [[(2, 9)]]
+
+    metrics.replace(lines(5, 4, 8))
+    assert main(command) == 0
+    assert wandb_curves(tmp_path, "loss") == [first, [(1, 5), (2, 4), (3, 8)]]
+
+
+def test_bad_input_is_named(metrics, tmp_path, capsys):
+    command = ["follow", str(tmp_path), "--tensorboard", str(tmp_path / "tb"), "--once"]
+    assert main(command) == 1
+    assert "is that the run_dir" in capsys.readouterr().err
+    metrics.append(lines(5) + "[]\n")
+    assert main(command) == 1
+    assert "line 2 is not a step's record" in capsys.readouterr().err
