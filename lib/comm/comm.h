@@ -7,21 +7,10 @@
 #pragma once
 
 #include "base/error.h"
-#include "device/device.h"
+#include "device/link.h"
 
 #include <jansson.h>
 #include <stdint.h>
-
-/* Device memory to send or fill. Between two ranks, sends and receives pair up in their order. */
-typedef struct {
-    int peer;
-    bool sends;
-    void *data;
-    int64_t bytes;
-} mu_transfer;
-
-/* Exchanges on different channels may be in flight together. */
-typedef enum { MU_CHANNEL_WEIGHTS, MU_CHANNEL_GRADIENTS, MU_CHANNELS } mu_channel;
 
 typedef struct mu_comm mu_comm;
 

@@ -3,7 +3,9 @@ add_library(mu_device STATIC memory.c)
 target_link_libraries(mu_device PUBLIC mu_base)
 
 add_subdirectory(cpu)
+add_subdirectory(cuda)
 
-# Opens a back end by name.
-add_library(mu_backends STATIC device.c)
-target_link_libraries(mu_backends PUBLIC mu_cpu)
+# Opens a back end by name, and tests it against the CPU's.
+add_library(mu_backends STATIC
+  device.c cuda/load.c self_test/operations.c self_test/self_test.c self_test/trial.c)
+target_link_libraries(mu_backends PUBLIC mu_cpu PRIVATE ${CMAKE_DL_LIBS})

@@ -36,7 +36,10 @@ typedef struct {
     bool transposed;
 } mu_matrix;
 
-/* out[m, n] = alpha a[m, k] b[k, n] + beta addend[m, n]. `a` and `b` have one dtype. */
+/*
+ * out[m, n] = alpha a[m, k] b[k, n] + beta addend[m, n]. `a` and `b` have one dtype, and `out` has
+ * that or fp32. A GPU first rounds fp32 operands to TF32.
+ */
 typedef struct {
     int64_t m, n, k;
     mu_matrix a, b;
@@ -191,14 +194,22 @@ typedef struct {
 
 enum { MU_DEVICE_ALIGNMENT = 256 };
 
+typedef struct mu_link_ops mu_link_ops;
+
 struct mu_device {
     const mu_device_ops *ops;
+    mu_text name;       /* as a config would name this very device: "cuda:1" */
     mu_text kind;       /* devices of one kind give the same bits: "cpu avx512" */
     bool is_host;       /* its memory is the host's */
     int lanes;          /* how many jobs `for_each` can run side by side */
     int64_t logit_rows; /* how many rows of logits to hold at once */
     int64_t capacity;   /* bytes; of a host device, shared by the ranks of a node */
     int64_t overhead;   /* bytes that the back end itself takes of that */
+
+    /* Of a GPU only. */
+    const mu_link_ops *link;
+    int64_t identity[2]; /* ranks that share the card see the same */
+    double patience;     /* seconds after which a wait fails; the caller may change it */
 };
 
 /* Whether `name` is "auto", "cpu", "cuda" or "cuda:N". */

@@ -198,6 +198,7 @@ mu_device *mu_cpu_open(const char *instruction_set_name, int threads, mu_error *
     cpu->root = cpu;
     cpu->device = (mu_device){
         .ops = &cpu->ops,
+        .name = mu_text_of("cpu"),
         .kind = mu_text_of("cpu %s", set->name),
         .is_host = true,
         .lanes = threads,

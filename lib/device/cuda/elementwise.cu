@@ -1,0 +1,161 @@
+/* Passes over flat arrays and shards, the optimizers' among them. */
+#include "device/cuda/kernel.cuh"
+
+/* The one packet that this thread has of a flat array, if any. */
+#define OWN_PACKET(at, n, count) \
+    if (int64_t at = thread_number() * PACKET, n = packet_size(at, count); n > 0)
+
+/* out = x rounded to `through`, plus y if it is present. */
+KERNEL add_rounded_kernel(mu_buffer out, mu_buffer x, mu_dtype through, mu_buffer y, int64_t count)
+{
+    OWN_PACKET (at, n, count) {
+        packet terms = load(x, at, n), sums = load(y, at, y.data ? n : 0);
+        store(out, at, n, [&](int i) {
+            float term =
+                through == MU_FP32 ? terms[i] : widen(narrow(terms[i], 0, through), through);
+            return y.data ? term + sums[i] : term;
+        });
+    }
+}
+
+static void accumulate(mu_device *device, mu_buffer sum, mu_buffer term, mu_dtype through,
+                       bool first, int64_t count)
+{
+    launch(device, add_rounded_kernel, over_packets(count), sum, term,
+           through == term.dtype ? MU_FP32 : through, first ? mu_buffer{} : sum, count);
+}
+
+static void convert(mu_device *device, mu_buffer out, mu_buffer in, int64_t count)
+{
+    accumulate(device, out, in, MU_FP32, true, count);
+}
+
+/* `a_on_device`, if present, takes the place of `a`. */
+KERNEL combine_kernel(mu_buffer out, float a, const float *a_on_device, mu_buffer x, float b,
+                      mu_buffer y, int64_t count)
+{
+    OWN_PACKET (at, n, count) {
+        packet xs = load(x, at, n), ys = load(y, at, y.data ? n : 0);
+        float factor = a_on_device ? *a_on_device : a;
+        store(out, at, n,
+              [&](int i) { return y.data ? fmaf(b, ys[i], factor * xs[i]) : factor * xs[i]; });
+    }
+}
+
+static void combine(mu_device *device, mu_buffer out, float a, mu_buffer x, float b, mu_buffer y,
+                    int64_t count)
+{
+    launch(device, combine_kernel, over_packets(count), out, a, nullptr, x, b, y, count);
+}
+
+KERNEL add_diagonal_kernel(mu_buffer values, float amount, int64_t size)
+{
+    if (thread_number() >= size)
+        return;
+    int64_t at = thread_number() * (size + 1);
+    float sum = load(values, at, 1)[0] + amount;
+    store(values, at, 1, [&](int) { return sum; });
+}
+
+static void add_diagonal(mu_device *device, mu_buffer values, float amount, int64_t size)
+{
+    launch(device, add_diagonal_kernel, over_threads(size), values, amount, size);
+}
+
+KERNEL row_squares_kernel(double *squares, const float *values, int64_t rows, int64_t width)
+{
+    int64_t row = team_row();
+    if (row >= rows)
+        return;
+    double sum = 0;
+    EACH_PACKET (at, n, width) {
+        packet x = load(floats(values), row * width + at, n);
+        EACH_ELEMENT (i)
+            sum = fma((double)x[i], (double)x[i], sum);
+    }
+    sum = team_sum(sum);
+    if (threadIdx.x == 0)
+        squares[row] = sum;
+}
+
+static void row_squares(mu_device *device, double *squares, mu_buffer values, int64_t rows,
+                        int64_t width)
+{
+    launch(device, row_squares_kernel, over_rows(rows, width), squares, (const float *)values.data,
+           rows, width);
+}
+
+KERNEL inverse_norm_kernel(float *scale, const double *squares, int64_t rows, double eps)
+{
+    double sum = 0;
+    for (int64_t row = threadIdx.x; row < rows; row += BLOCK)
+        sum += squares[row];
+    sum = team_sum(sum);
+    if (threadIdx.x == 0)
+        *scale = (float)(1 / fmax(sqrt(sum), eps));
+}
+
+static void normalize(mu_device *device, mu_buffer out, mu_buffer in, const double *squares,
+                      int64_t rows, int64_t width, double eps)
+{
+    float *scale = ((mu_cuda *)device)->scalar;
+    launch(device, inverse_norm_kernel, over_threads(BLOCK), scale, squares, rows, eps);
+    launch(device, combine_kernel, over_packets(rows * width), out, 0, scale, in, 0, {},
+           rows * width);
+}
+
+KERNEL momentum_kernel(mu_buffer state, float *gradient, mu_momentum_step step, int64_t count)
+{
+    OWN_PACKET (at, n, count) {
+        packet old = load(state, at, n), raw = load(floats(gradient), at, n);
+        auto fresh = [&](int i) { return raw[i] * step.gradient_scale * step.rest; };
+        auto mean = [&](int i) { return fmaf(step.beta, old[i], fresh(i)); };
+        store(state, at, n, mean);
+        store(floats(gradient), at, n,
+              [&](int i) { return step.nesterov ? fmaf(step.beta, mean(i), fresh(i)) : mean(i); });
+    }
+}
+
+static void momentum(mu_device *device, mu_buffer state, mu_buffer gradient,
+                     const mu_momentum_step *step, int64_t count)
+{
+    launch(device, momentum_kernel, over_packets(count), state, (float *)gradient.data, *step,
+           count);
+}
+
+KERNEL adamw_kernel(float *weights, float *exp_avg, float *exp_avg_sq, const float *gradient,
+                    mu_adamw_step step, int64_t count)
+{
+    OWN_PACKET (at, n, count) {
+        packet w = load(floats(weights), at, n), raw = load(floats(gradient), at, n);
+        packet m = load(floats(exp_avg), at, n), v = load(floats(exp_avg_sq), at, n);
+        auto g = [&](int i) { return raw[i] * step.gradient_scale; };
+        auto mean = [&](int i) { return fmaf(step.beta1, m[i], step.rest1 * g(i)); };
+        auto square = [&](int i) { return fmaf(step.beta2, v[i], step.rest2 * g(i) * g(i)); };
+        store(floats(exp_avg), at, n, mean);
+        store(floats(exp_avg_sq), at, n, square);
+        store(floats(weights), at, n, [&](int i) {
+            float direction = mean(i) / (sqrtf(square(i) * step.correction) + step.eps);
+            return fmaf(-step.step_size, direction, w[i] * step.decay);
+        });
+    }
+}
+
+static void adamw(mu_device *device, mu_buffer weights, mu_buffer exp_avg, mu_buffer exp_avg_sq,
+                  mu_buffer gradient, const mu_adamw_step *step, int64_t count)
+{
+    launch(device, adamw_kernel, over_packets(count), (float *)weights.data, (float *)exp_avg.data,
+           (float *)exp_avg_sq.data, (const float *)gradient.data, *step, count);
+}
+
+void mu_cuda_install_elementwise(mu_device_ops *ops)
+{
+    ops->convert = convert;
+    ops->accumulate = accumulate;
+    ops->combine = combine;
+    ops->add_diagonal = add_diagonal;
+    ops->row_squares = row_squares;
+    ops->normalize = normalize;
+    ops->momentum = momentum;
+    ops->adamw = adamw;
+}

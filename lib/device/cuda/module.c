@@ -1,0 +1,95 @@
+/* Opens and closes a GPU. */
+#include "device/cuda/module.h"
+
+#include "device/cuda/backend.h"
+
+enum { OLDEST_ARCHITECTURE = 8 }; /* Ampere, the first with bf16 and TF32 */
+
+static int count_gpus(mu_error *error)
+{
+    int count = 0;
+    cudaError_t result = cudaGetDeviceCount(&count);
+    if (result == cudaSuccess && count > 0)
+        return count;
+    if (result == cudaErrorInsufficientDriver)
+        mu_error_set(error, MU_CONFIG, "the NVIDIA driver is missing, or too old for CUDA %d",
+                     CUDART_VERSION / 1000);
+    else if (result == cudaSuccess || result == cudaErrorNoDevice)
+        mu_error_set(error, MU_CONFIG,
+                     "no GPU is visible; see nvidia-smi and CUDA_VISIBLE_DEVICES");
+    else
+        mu_error_set(error, MU_CONFIG, "CUDA does not start: %s", cudaGetErrorString(result));
+    return 0;
+}
+
+/* Most of these calls wait for the GPU, so what a failed one holds goes with the process. */
+static void close_gpu(mu_device *device)
+{
+    mu_cuda *gpu = (mu_cuda *)device;
+    if (mu_cuda_drain(gpu, gpu->stream)) {
+        mu_cuda_close_multiply(gpu);
+        mu_cuda_close_memory(gpu);
+        mu_cuda_close_queue(gpu);
+    }
+    free(gpu);
+}
+
+/* All that cuBLAS's bits depend on. */
+static mu_text kind_of(const mu_cuda *gpu, const struct cudaDeviceProp *card)
+{
+    int version = 0;
+    cublasGetVersion(gpu->blas, &version);
+    const char *tf32 = getenv("NVIDIA_TF32_OVERRIDE");
+    return mu_text_of("cuda %s, %d SMs, cuBLAS %d%s", card->name, card->multiProcessorCount,
+                      version, tf32 && strcmp(tf32, "0") == 0 ? ", no TF32" : "");
+}
+
+static bool start(mu_cuda *gpu, int index)
+{
+    struct cudaDeviceProp card;
+    size_t unused, total;
+    if (!MU_CUDA(gpu, cudaGetDeviceProperties, &card, index))
+        return false;
+    if (card.major < OLDEST_ARCHITECTURE)
+        return mu_cuda_fail(gpu, MU_CONFIG,
+                            "the %s has compute capability %d.%d, and muond needs %d.0; "
+                            "set device to \"cpu\"",
+                            card.name, card.major, card.minor, OLDEST_ARCHITECTURE);
+    if (!MU_CUDA(gpu, cudaSetDevice, index) || !mu_cuda_open_queue(gpu) ||
+        !mu_cuda_open_memory(gpu) || !mu_cuda_open_multiply(gpu) ||
+        !MU_CUDA(gpu, cudaMemGetInfo, &unused, &total))
+        return false;
+    _Static_assert(sizeof card.uuid == sizeof gpu->device.identity, "the identity is the UUID");
+    memcpy(gpu->device.identity, &card.uuid, sizeof card.uuid);
+    gpu->device.kind = kind_of(gpu, &card);
+    gpu->device.capacity = (int64_t)total;
+    gpu->device.overhead = (int64_t)(total - unused);
+    return true;
+}
+
+static mu_device *open_gpu(int index, mu_error *error)
+{
+    mu_cuda *gpu = mu_allocate(1, sizeof *gpu, error);
+    if (!gpu)
+        return NULL;
+    gpu->device = (mu_device){
+        .ops = &gpu->ops,
+        .link = &mu_nccl_link,
+        .name = mu_text_of("cuda:%d", index),
+        .lanes = 1,
+        .logit_rows = 2048, /* enough that adding to the head's gradient is not bound by memory */
+        .patience = 600,
+    };
+    gpu->ops.close = close_gpu;
+    mu_cuda_install_elementwise(&gpu->ops);
+    mu_cuda_install_layers(&gpu->ops);
+    mu_cuda_install_norm(&gpu->ops);
+    mu_cuda_install_attention(&gpu->ops);
+    if (start(gpu, index))
+        return &gpu->device;
+    *error = gpu->failure;
+    close_gpu(&gpu->device);
+    return NULL;
+}
+
+const mu_cuda_module mu_cuda_entry = {MU_CUDA_BUILD, count_gpus, open_gpu};

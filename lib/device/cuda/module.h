@@ -1,0 +1,24 @@
+/* The CUDA and NCCL back end is a module, so that muond runs where their libraries are missing. */
+#pragma once
+
+#include "device/device.h"
+
+/* A module fits only the program that it was built with. */
+#define MU_CUDA_BUILD MUOND_VERSION, sizeof(mu_device_ops) + sizeof(mu_device)
+
+typedef struct {
+    const char *version;
+    size_t interface_size;
+
+    /* How many GPUs this process sees. If none, the error says why. */
+    int (*count)(mu_error *error);
+
+    /* The calling thread makes all later calls. */
+    mu_device *(*open)(int index, mu_error *error);
+} mu_cuda_module;
+
+/* The module's only visible symbol. */
+extern __attribute__((visibility("default"))) const mu_cuda_module mu_cuda_entry;
+
+/* Loads the module for the rest of the process's life, or says what is missing. */
+const mu_cuda_module *mu_cuda_load(mu_error *error);

@@ -1,0 +1,78 @@
+/*
+ * Matrix products, on tensor cores through cuBLAS: fp32 operands as TF32, and all sums in fp32.
+ * cuBLAS repeats its bits given one stream with its own workspace, and no choice made by timing.
+ */
+#include "device/cuda/backend.h"
+
+#define WORKSPACE_BYTES (32 * MU_MIB) /* what cuBLAS recommends for Hopper */
+
+static bool check(mu_cuda *gpu, cublasStatus_t status, const char *call)
+{
+    /* When an earlier kernel has faulted, the stream knows more about it than cuBLAS does. */
+    return status == CUBLAS_STATUS_SUCCESS ||
+           (mu_cuda_drain(gpu, gpu->stream) &&
+            mu_cuda_fail(gpu, MU_FAILED, "%s failed: %s", call, cublasGetStatusString(status)));
+}
+
+#define BLAS(gpu, function, ...) check(gpu, function(__VA_ARGS__), #function)
+
+static cudaDataType type_of(mu_buffer buffer)
+{
+    static const cudaDataType types[] = {
+        [MU_FP32] = CUDA_R_32F, [MU_BF16] = CUDA_R_16BF, [MU_FP16] = CUDA_R_16F};
+    return types[buffer.dtype];
+}
+
+static cublasOperation_t operation_of(mu_matrix matrix)
+{
+    return matrix.transposed ? CUBLAS_OP_T : CUBLAS_OP_N;
+}
+
+/* To column-major cuBLAS each of our matrices is its transpose, so it computes out' = b' a'. */
+void mu_cuda_multiply_batch(mu_cuda *gpu, const mu_product *product, mu_cuda_batch batch)
+{
+    if (product->m == 0 || product->n == 0 || !mu_cuda_admit(gpu))
+        return;
+    mu_matrix a = product->a, b = product->b;
+    mu_buffer out = product->out;
+    int m = (int)product->m, n = (int)product->n, k = (int)product->k;
+    float beta = product->addend.data ? product->beta : 0;
+    cublasComputeType_t compute =
+        a.buffer.dtype == MU_FP32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
+    if (batch.count == 1)
+        BLAS(gpu, cublasGemmEx, gpu->blas, operation_of(b), operation_of(a), n, m, k,
+             &product->alpha, b.buffer.data, type_of(b.buffer), (int)b.stride, a.buffer.data,
+             type_of(a.buffer), (int)a.stride, &beta, out.data, type_of(out), n, compute,
+             CUBLAS_GEMM_DEFAULT);
+    else
+        BLAS(gpu, cublasGemmStridedBatchedEx, gpu->blas, operation_of(b), operation_of(a), n, m, k,
+             &product->alpha, b.buffer.data, type_of(b.buffer), (int)b.stride, batch.b,
+             a.buffer.data, type_of(a.buffer), (int)a.stride, batch.a, &beta, out.data,
+             type_of(out), n, batch.out, (int)batch.count, compute, CUBLAS_GEMM_DEFAULT);
+}
+
+/* A symmetric result is computed whole: cuBLAS has no 16-bit product of one triangle. */
+static void multiply(mu_device *device, const mu_product *product)
+{
+    if (product->addend.data && product->addend.data != product->out.data)
+        device->ops->convert(device, product->out, product->addend, product->m * product->n);
+    mu_cuda_multiply_batch((mu_cuda *)device, product, (mu_cuda_batch){.count = 1});
+}
+
+bool mu_cuda_open_multiply(mu_cuda *gpu)
+{
+    gpu->ops.multiply = multiply;
+    /* Setting the stream resets the workspace, so it comes first. */
+    return MU_CUDA(gpu, cudaMalloc, &gpu->blas_workspace, WORKSPACE_BYTES) &&
+           BLAS(gpu, cublasCreate, &gpu->blas) &&
+           BLAS(gpu, cublasSetStream, gpu->blas, gpu->stream) &&
+           BLAS(gpu, cublasSetWorkspace, gpu->blas, gpu->blas_workspace, WORKSPACE_BYTES) &&
+           BLAS(gpu, cublasSetMathMode, gpu->blas,
+                CUBLAS_DEFAULT_MATH | CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION);
+}
+
+void mu_cuda_close_multiply(mu_cuda *gpu)
+{
+    cublasDestroy(gpu->blas);
+    cudaFree(gpu->blas_workspace);
+}

@@ -1,0 +1,239 @@
+/*
+ * How the self-test calls each operation. Results start as random numbers too, and every buffer is
+ * compared, so an element that is left out or an input that is damaged shows.
+ */
+#include "device/self_test/trial.h"
+
+#define RUN(...) MU_TRIAL_RUN(t, __VA_ARGS__)
+
+static const mu_buffer absent;
+
+static mu_buffer values(mu_trial *t, int64_t count)
+{
+    return mu_trial_values(t, t->dtype, count, -2, 2);
+}
+
+static mu_buffer floats(mu_trial *t, int64_t count)
+{
+    return mu_trial_values(t, MU_FP32, count, -2, 2);
+}
+
+static int64_t area(const mu_trial *t)
+{
+    return t->shape.rows * t->shape.width;
+}
+
+/* A GPU's tensor cores cut fp32 operands to fp16's precision, and need not round to nearest. */
+static double operand_rounding(const mu_trial *t)
+{
+    return t->dtype == MU_FP32 ? 2 * mu_trial_rounding(MU_FP16) : mu_trial_rounding(t->dtype);
+}
+
+static void zero(mu_trial *t)
+{
+    RUN(zero, mu_buffer_at(values(t, area(t) + 2), 1), area(t));
+}
+
+static void convert(mu_trial *t)
+{
+    for (mu_dtype dtype = 0; dtype < MU_DTYPES; dtype++) {
+        mu_buffer in = values(t, area(t));
+        RUN(convert, mu_trial_values(t, dtype, area(t), 0, 1), in, area(t));
+    }
+}
+
+static void accumulate(mu_trial *t)
+{
+    mu_buffer sum = floats(t, area(t));
+    RUN(accumulate, sum, floats(t, area(t)), t->dtype, true, area(t));
+    RUN(accumulate, sum, values(t, area(t)), t->dtype, false, area(t));
+    RUN(accumulate, sum, floats(t, area(t)), t->dtype, false, area(t));
+}
+
+static void combine(mu_trial *t)
+{
+    mu_buffer x = values(t, area(t)), y = floats(t, area(t));
+    RUN(combine, values(t, area(t)), 0.3f, y, 0, absent, area(t));
+    RUN(combine, y, -1.25f, x, 0.99f, y, area(t));
+}
+
+static mu_matrix operand(mu_trial *t, int64_t rows, int64_t columns, bool transposed, int64_t gap)
+{
+    int64_t down = transposed ? columns : rows, along = transposed ? rows : columns;
+    return (mu_matrix){values(t, (down - 1) * (along + gap) + along), along + gap, transposed};
+}
+
+/* The four layouts, each with one of the ways in which the model uses a result. */
+static void multiply(mu_trial *t)
+{
+    t->skew = 0; /* only products may round by their alignment */
+    t->slack = t->dtype == MU_FP32 ? 4 * operand_rounding(t) : 1e-4;
+    for (int layout = 0; layout < 4; layout++) {
+        mu_product p = {t->shape.m, t->shape.n, t->shape.k, .alpha = 0.75f, .beta = -1.5f};
+        p.a = operand(t, p.m, p.k, layout & 1, layout ? 0 : 8);
+        p.b = operand(t, p.k, p.n, layout & 2, layout ? 0 : 8);
+        p.out = layout & 1 ? floats(t, p.m * p.n) : values(t, p.m * p.n);
+        p.addend = layout == 1 ? p.out : layout == 2 ? values(t, p.m * p.n) : absent;
+        RUN(multiply, &p);
+    }
+    mu_product gram = {t->shape.m, t->shape.m, t->shape.k, .alpha = 0.1f, .symmetric = true};
+    gram.a = operand(t, gram.m, gram.k, false, 0);
+    gram.b = (mu_matrix){gram.a.buffer, gram.a.stride, true};
+    gram.out = values(t, gram.m * gram.m);
+    RUN(multiply, &gram);
+}
+
+/* A vocabulary so small that tokens repeat, and large enough that some are missing. */
+static void embed(mu_trial *t)
+{
+    int64_t rows = t->shape.rows, width = t->shape.width, vocabulary = rows / 2 + 1;
+    const int32_t *tokens = mu_trial_indices(t, rows, vocabulary);
+    mu_buffer table = values(t, vocabulary * width), gradient = floats(t, vocabulary * width);
+    RUN(embed, values(t, area(t)), table, tokens, rows, width);
+    RUN(embed_backward, gradient, values(t, area(t)), tokens, rows, width);
+}
+
+static void bias(mu_trial *t)
+{
+    int64_t rows = t->shape.rows, width = t->shape.width;
+    mu_buffer x = values(t, area(t));
+    RUN(bias_backward, floats(t, width), x, rows, width);
+    RUN(add_bias, x, values(t, width), rows, width);
+}
+
+static void norm_both_ways(mu_trial *t, mu_norm_shape shape, bool in_place)
+{
+    int64_t count = shape.rows * shape.stride;
+    mu_buffer in = values(t, count), weight = values(t, shape.width);
+    RUN(norm, values(t, count), in, weight, shape);
+    void *workspace = mu_trial_workspace(t, t->device->ops->norm_workspace(t->device, shape));
+    mu_buffer out_gradient = values(t, count);
+    mu_buffer in_gradient = in_place ? out_gradient : values(t, count);
+    RUN(norm_backward, in_gradient, !in_place, floats(t, shape.width), out_gradient, in, weight,
+        shape, workspace);
+}
+
+/* As on the residual stream, and as on the queries among a row's heads. */
+static void norm(mu_trial *t)
+{
+    mu_attention_shape heads = t->shape.attention;
+    norm_both_ways(t, (mu_norm_shape){t->shape.rows, 1, t->shape.width, t->shape.width, 0.1f},
+                   false);
+    norm_both_ways(t,
+                   (mu_norm_shape){t->shape.rows, heads.heads, heads.head_dim,
+                                   (heads.heads + 2) * heads.head_dim, 0.1f},
+                   true);
+}
+
+static mu_buffer per_head(mu_trial *t, int64_t heads)
+{
+    mu_attention_shape shape = t->shape.attention;
+    return values(t, shape.samples * shape.seq_len * heads * shape.head_dim);
+}
+
+static void rotate(mu_trial *t)
+{
+    mu_attention_shape shape = t->shape.attention;
+    mu_buffer angles = floats(t, shape.seq_len * shape.head_dim);
+    RUN(rotate, per_head(t, shape.heads + 2 * shape.kv_heads), angles, shape, false);
+    RUN(rotate, per_head(t, shape.heads + 2 * shape.kv_heads), angles, shape, true);
+}
+
+/* A GPU rounds the softmax's weights and their gradients, as operands of further products. */
+static void attention(mu_trial *t)
+{
+    mu_attention call = {t->shape.attention};
+    int64_t heads = call.shape.heads, all_heads = heads + 2 * call.shape.kv_heads;
+    t->slack = (t->dtype == MU_FP32 ? 8 : 4) * operand_rounding(t);
+    call.qkv = per_head(t, all_heads);
+    call.out = per_head(t, heads);
+    call.log_sums = floats(t, call.shape.samples * heads * call.shape.seq_len);
+    mu_trial_ignore_last(t);
+    call.workspace =
+        mu_trial_workspace(t, t->device->ops->attention_workspace(t->device, call.shape));
+    RUN(attention, &call);
+    mu_buffer out_gradient = per_head(t, heads);
+    RUN(attention_backward, &call, per_head(t, all_heads), out_gradient);
+}
+
+static void swiglu(mu_trial *t)
+{
+    mu_buffer gate_up = mu_trial_values(t, t->dtype, 2 * area(t), -12, 12);
+    RUN(swiglu, values(t, area(t)), gate_up, t->shape.rows, t->shape.width);
+    mu_buffer out = values(t, area(t));
+    RUN(swiglu_backward, values(t, 2 * area(t)), out, gate_up, t->shape.rows, t->shape.width);
+}
+
+/* The logits are beyond the range of exp. In fp32 the gradient replaces them, as in the model. */
+static void cross_entropy(mu_trial *t)
+{
+    int64_t rows = t->shape.rows, width = t->shape.width;
+    const int32_t *targets = mu_trial_indices(t, rows, width);
+    for (int backward = 0; backward < 2; backward++) {
+        mu_buffer logits = mu_trial_values(t, MU_FP32, area(t), 95, 105);
+        bool in_place = backward && t->dtype == MU_FP32;
+        if (!in_place)
+            mu_trial_ignore_last(t);
+        mu_buffer gradient = in_place ? logits : backward ? values(t, area(t)) : absent;
+        RUN(cross_entropy, floats(t, rows), gradient, logits, targets, rows, width, 64);
+    }
+}
+
+static void row_squares(mu_trial *t)
+{
+    t->slack = 1e-12;
+    mu_buffer huge = mu_trial_values(t, MU_FP32, area(t), -1e30f, 1e30f);
+    RUN(row_squares, mu_trial_doubles(t, t->shape.rows), huge, t->shape.rows, t->shape.width);
+}
+
+/* With a norm above eps, and with one below. */
+static void normalize(mu_trial *t)
+{
+    const double *squares = mu_trial_doubles(t, t->shape.rows);
+    mu_buffer in = floats(t, area(t));
+    RUN(normalize, values(t, area(t)), in, squares, t->shape.rows, t->shape.width, 1e-15);
+    RUN(normalize, values(t, area(t)), in, squares, t->shape.rows, t->shape.width, 100);
+}
+
+static void add_diagonal(mu_trial *t)
+{
+    RUN(add_diagonal, values(t, t->shape.m * t->shape.m), 3.4445f, t->shape.m);
+}
+
+static void momentum(mu_trial *t)
+{
+    for (int nesterov = 0; nesterov < 2; nesterov++) {
+        mu_buffer state = values(t, area(t));
+        RUN(momentum, state, floats(t, area(t)), &(mu_momentum_step){0.7f, 0.9f, 0.1f, nesterov},
+            area(t));
+    }
+}
+
+static void adamw(mu_trial *t)
+{
+    const mu_adamw_step step = {0.7f, 0.99f, 0.9f, 0.95f, 0.1f, 0.05f, 0.3f, 1.5f, 0.01f};
+    mu_buffer weights = floats(t, area(t)), exp_avg = floats(t, area(t));
+    mu_buffer exp_avg_sq = mu_trial_values(t, MU_FP32, area(t), 0, 1);
+    RUN(adamw, weights, exp_avg, exp_avg_sq, floats(t, area(t)), &step, area(t));
+}
+
+const mu_trial_operation mu_trial_operations[] = {
+    {"zero", zero},
+    {"convert", convert},
+    {"accumulate", accumulate},
+    {"combine", combine},
+    {"multiply", multiply},
+    {"embed", embed},
+    {"bias", bias},
+    {"norm", norm},
+    {"rotate", rotate},
+    {"attention", attention},
+    {"swiglu", swiglu},
+    {"cross_entropy", cross_entropy},
+    {"row_squares", row_squares},
+    {"normalize", normalize},
+    {"add_diagonal", add_diagonal},
+    {"momentum", momentum},
+    {"adamw", adamw},
+    {NULL},
+};

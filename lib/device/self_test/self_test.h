@@ -1,0 +1,20 @@
+/*
+ * Compares each operation of a device with the CPU's, in every dtype, on random numbers. Each also
+ * runs twice, the second time at other addresses, and must give the same bits.
+ */
+#pragma once
+
+#include "device/device.h"
+
+typedef struct {
+    const char *operation;
+    int cases;
+    double worst; /* the greatest difference, as a share of what is allowed */
+} mu_self_test_result;
+
+/* Hears of each operation that has passed. */
+typedef void mu_self_test_listener(void *context, mu_self_test_result result);
+
+/* One small, odd shape; or if `thorough`, odd, aligned and large ones. `listener` may be NULL. */
+bool mu_self_test(mu_device *device, bool thorough, mu_self_test_listener *listener, void *context,
+                  mu_error *error);
