@@ -1,6 +1,7 @@
 pkg_check_modules(CMOCKA REQUIRED IMPORTED_TARGET cmocka)
 
 add_subdirectory(unit)
+add_subdirectory(cuda_sim)
 
 add_test(NAME python.package
   COMMAND ${PROJECT_SOURCE_DIR}/clients/python/tests/run ${CMAKE_CURRENT_BINARY_DIR}/venv -q)

@@ -1,0 +1,97 @@
+/*
+ * A strict stand-in for the CUDA runtime, cuBLAS and NCCL, which runs the back end on the CPU.
+ * This is what its files share. Like the runtime it is one per process; one thread may call it.
+ *
+ * Work runs one piece at a time, and each piece (a copy, a product, a kernel's thread between two
+ * barriers) has a tick, counted up. Memory remembers the ticks that last wrote and read it. So a
+ * race shows as an access that nothing orders after an earlier one, in whichever order they ran.
+ */
+#pragma once
+
+#include "base/common.h"
+
+#include <cuda_runtime_api.h>
+
+enum { SIM_STREAMS = 3, SIM_MOST_THREADS = 1024 };
+
+/* card.c */
+
+/* What every call returns first: the fault that has ended this process's use of the card. */
+cudaError_t sim_status(void);
+
+/* Reports a fault, and keeps it for good. Inside a kernel it does not return. */
+cudaError_t sim_fault(cudaError_t code, const char *format, ...) MU_PRINTF(2);
+
+/* Says why a call is refused; the card stays usable. */
+void sim_complain(const char *format, ...) MU_PRINTF(1);
+#define sim_refuse(result, ...) (sim_complain(__VA_ARGS__), result)
+
+/* Whether the environment asks for this kind of failure now. */
+bool sim_injects(const char *kind);
+
+int sim_card(void); /* the selected one, numbered as without CUDA_VISIBLE_DEVICES */
+int64_t sim_capacity(void);
+uint64_t sim_random(uint64_t below);
+
+/* memory.c */
+
+/* The last accesses to two bytes. A tick of 0 is none. */
+typedef struct {
+    uint32_t written : 30, writer : 2;
+    uint32_t read[SIM_STREAMS];
+} sim_cell;
+
+bool sim_is_device(const void *address); /* allocated or not */
+
+/* Whether the bytes all lie in one allocation of that kind. */
+bool sim_is_allocated(const void *address, size_t bytes);
+bool sim_is_pinned(const void *address, size_t bytes);
+
+/* Device memory is mapped only while work runs. Returns the cells, or NULL if not allocated. */
+sim_cell *sim_expose(const void *address, size_t bytes);
+void sim_hide_all(void);
+
+/* access.c */
+
+/* Per stream, the last tick that is known to have happened. */
+typedef struct {
+    uint32_t of[SIM_STREAMS];
+} sim_clock;
+
+typedef struct {
+    int stream;
+    sim_clock clock;
+    uint32_t tick;
+    uint32_t work, block, interval, end; /* the first tick of each, and the last of the interval */
+
+    bool in_kernel;
+    const char *stacks, *stacks_end, *call, *call_end; /* host memory that a kernel may reach */
+} sim_moment;
+
+extern sim_moment sim_now;
+
+/* Starts an interval of `threads` ticks that nothing orders among each other. */
+void sim_begin_interval(unsigned threads);
+
+/* Checks and records an access to device memory by the work that is running. */
+bool sim_touch(const void *address, size_t bytes, bool writes);
+
+/* stream.c */
+
+/* Returns false if it cannot end yet, and is then called again. */
+typedef bool sim_work(void *arguments);
+
+/* Returns room for the work's arguments, or NULL after a complaint if the stream is not one. */
+void *sim_queue(cudaStream_t stream, sim_work *work, size_t size);
+
+/* Runs a random amount of work, and tells if the stream is down to `left` pieces. */
+bool sim_advance(cudaStream_t stream, int left);
+
+/* Blocks, as CUDA does in places. A hang there is a fault, since nothing could end it. */
+cudaError_t sim_block_on(cudaStream_t stream, int left);
+cudaError_t sim_block_on_all(void);
+
+/* grid.c */
+
+void sim_describe_thread(char *text, size_t size);
+_Noreturn void sim_abandon_kernel(void);
