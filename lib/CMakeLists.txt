@@ -20,3 +20,7 @@ target_link_libraries(mu_shard PUBLIC mu_comm mu_device)
 
 add_library(mu_model STATIC model/config.c model/layer.c model/model.c model/parameters.c)
 target_link_libraries(mu_model PUBLIC mu_shard)
+
+add_subdirectory(optim)
+add_subdirectory(checkpoint)
+add_subdirectory(train)

@@ -1,0 +1,102 @@
+/* The commands that are one call to the daemon. */
+#include "base/json.h"
+#include "cli/print.h"
+#include "muonctl.h"
+#include "train/config.h"
+
+enum { STATUS_TIMEOUT_SECONDS = 10 };
+
+/* Takes over `params`. */
+static mu_exit call(const mu_invocation *invocation, mu_method method, json_t *params,
+                    void (*show)(const json_t *result))
+{
+    mu_client client;
+    mu_error error;
+    double timeout = invocation->timeout == 0 && method == MU_METHOD_STATUS ? STATUS_TIMEOUT_SECONDS
+                                                                            : invocation->timeout;
+    json_t *result = mu_connect(&client, invocation, timeout, &error)
+                         ? mu_client_call(&client, method, json_incref(params), &error)
+                         : NULL;
+    mu_exit status = result ? MU_EXIT_DONE : mu_complain(mu_exit_for(&client), &error);
+    if (result)
+        mu_present(invocation, result, show);
+    mu_client_close(&client);
+    json_decref(params);
+    return status;
+}
+
+static void show_recorded(const json_t *status)
+{
+    printf(
+        "As last recorded, %s ago:\n",
+        mu_text_duration(mu_wall_time() - json_number_value(json_object_get(status, "time"))).text);
+    mu_show_status(status);
+}
+
+mu_exit mu_command_status(const mu_invocation *invocation)
+{
+    mu_exit status = call(invocation, MU_METHOD_STATUS, NULL, mu_show_status);
+    json_t *recorded = status == MU_EXIT_NO_DAEMON && invocation->run_dir
+                           ? mu_recorded_status(invocation->run_dir)
+                           : NULL;
+    if (recorded) {
+        json_object_set_new(recorded, "recorded", json_true());
+        mu_present(invocation, recorded, show_recorded);
+    }
+    return status;
+}
+
+static void show_state(const json_t *result)
+{
+    mu_print_line(stdout, "%s at step %" PRId64, mu_json_get_text(result, "state"),
+                  mu_json_get_integer(result, "step"));
+    mu_print_notes(stdout, json_object_get(result, "notes"));
+}
+
+static void show_saved(const json_t *result)
+{
+    mu_print_line(stdout, "saved step %" PRId64 ": %s", mu_json_get_integer(result, "step"),
+                  mu_json_get_text(result, "path"));
+}
+
+mu_exit mu_command_pause(const mu_invocation *invocation)
+{
+    return call(invocation, MU_METHOD_PAUSE, NULL, show_state);
+}
+
+mu_exit mu_command_resume(const mu_invocation *invocation)
+{
+    /* The daemon has another working folder. A bare name that is not here means one of its
+     * checkpoints. */
+    json_t *params = json_copy(invocation->flags);
+    const char *from = mu_json_get_text(invocation->flags, "from");
+    if (from[0] && (strchr(from, '/') || !mu_path_missing(from)))
+        json_object_set_new(params, "from", mu_json_text(mu_path_canonical(from).text));
+    return call(invocation, MU_METHOD_RESUME, params, show_state);
+}
+
+mu_exit mu_command_checkpoint(const mu_invocation *invocation)
+{
+    return call(invocation, MU_METHOD_CHECKPOINT, json_incref(invocation->flags), show_saved);
+}
+
+mu_exit mu_command_stop(const mu_invocation *invocation)
+{
+    return call(invocation, MU_METHOD_STOP, json_incref(invocation->flags), show_state);
+}
+
+mu_exit mu_command_set(const mu_invocation *invocation)
+{
+    json_t *changes = json_object();
+    for (int i = 0; i < invocation->word_count; i++) {
+        const char *word = invocation->words[i], *sign = strchr(word, '=');
+        if (!sign || json_object_setn_new(changes, word, (size_t)(sign - word),
+                                          mu_config_word_value(sign + 1)) != 0) {
+            mu_error error;
+            mu_error_set(&error, MU_CONFIG, "set takes KEY=VALUE, not \"%s\"", word);
+            json_decref(changes);
+            return mu_complain(MU_EXIT_USAGE, &error);
+        }
+    }
+    return call(invocation, MU_METHOD_SET, json_pack("{so}", "changes", changes), show_state);
+}

@@ -1,0 +1,31 @@
+/*
+ * The latest status: the training thread posts it, and other threads read it without waiting for a
+ * step. A thread of its own keeps RUN_DIR/status.json current, since that disk may be slow.
+ */
+#pragma once
+
+#include "checkpoint/store.h"
+
+#include <pthread.h>
+
+typedef struct {
+    pthread_mutex_t mutex;
+    pthread_cond_t changed;
+    json_t *status;
+    const mu_store *store; /* while it is being recorded */
+    bool urgent, closing;
+    pthread_t recorder;
+} mu_board;
+
+void mu_board_init(mu_board *board);
+void mu_board_free(mu_board *board);
+
+/* Takes over `status`, which shares nothing. An `urgent` one is recorded at once. */
+void mu_board_post(mu_board *board, json_t *status, bool urgent);
+
+/* A copy for any thread, with the present "time". */
+json_t *mu_board_read(mu_board *board);
+
+/* Records for as long as the run is the store's. Stopping waits for one last record. */
+void mu_board_start_recording(mu_board *board, const mu_store *store);
+void mu_board_stop_recording(mu_board *board);

@@ -1,0 +1,63 @@
+#include "daemon/job.h"
+
+#include "base/host.h"
+
+/* Two builds give the same bits if they are the same program. */
+static mu_text identify_build(void)
+{
+    int64_t size;
+    char *program = mu_file_read("/proc/self/exe", MU_GIB, &size, MU_IO, &(mu_error){0});
+    mu_text build =
+        mu_text_of("%s+%.8s", MUOND_VERSION, program ? mu_hash_of(program, size).text : "unknown");
+    free(program);
+    return build;
+}
+
+static bool find_run_dir(mu_job *job, mu_error *error)
+{
+    const char *configured = job->config.settings.run_dir;
+    if (job->options->run_dir)
+        job->run_dir = mu_path_canonical(job->options->run_dir);
+    else if (configured)
+        job->run_dir = mu_path_canonical(mu_path_from(job->config.folder.text, configured).text);
+    else if (job->options->check)
+        job->run_dir = mu_path_of("/nonexistent");
+    else
+        return mu_fail(error, MU_CONFIG,
+                       "run_dir is missing: give it in the config, or as --run-dir");
+    return true;
+}
+
+bool mu_job_read(mu_job *job, const mu_options *options, mu_comm *comm, mu_error *error)
+{
+    *job = (mu_job){options, comm, .build = identify_build()};
+    json_t *given = mu_comm_broadcast(
+        comm, comm->rank == 0 ? mu_config_read(options->config, options->set, error) : NULL, error);
+    if (!given)
+        return false;
+    bool ok = mu_config_parse(&job->config, given, mu_path_parent(options->config).text, error) ||
+              mu_fail_within(error, "%s", options->config);
+    json_decref(given);
+    return mu_comm_agree(comm, ok && find_run_dir(job, error), error);
+}
+
+bool mu_job_equip(mu_job *job, mu_run_setup *setup, mu_error *error)
+{
+    const mu_settings *settings = &job->config.settings;
+    const mu_options *options = job->options;
+    mu_comm *comm = job->comm;
+    job->threads = settings->train.threads ? (int)settings->train.threads
+                                           : mu_host_core_share(comm->node_ranks);
+    job->device = mu_device_open(settings->device, job->threads, error);
+    mu_size full = options->ranks ? (mu_size){options->ranks, mu_max(options->nodes, 1)}
+                                  : (mu_size){comm->ranks, comm->nodes};
+    *setup = (mu_run_setup){&job->config, job->run_dir.text, &mu_posix_fs, comm,
+                            job->device,  job->build.text,   full};
+    return mu_comm_agree(comm, job->device, error);
+}
+
+void mu_job_free(mu_job *job)
+{
+    mu_device_close(job->device);
+    mu_config_free(&job->config);
+}

@@ -1,0 +1,22 @@
+/* What a rank is started with: the config, its peers, its device and the run's folder. */
+#pragma once
+
+#include "daemon/options.h"
+#include "train/run.h"
+
+typedef struct {
+    const mu_options *options;
+    mu_comm *comm;
+    mu_config config;
+    mu_path run_dir; /* absolute */
+    int threads;
+    mu_device *device;
+    mu_text build;
+} mu_job;
+
+/* Rank 0 reads the config for all. Collective. Free the job even if this fails. */
+bool mu_job_read(mu_job *job, const mu_options *options, mu_comm *comm, mu_error *error);
+void mu_job_free(mu_job *job);
+
+/* Opens the device, and says what a run needs. Collective. */
+bool mu_job_equip(mu_job *job, mu_run_setup *setup, mu_error *error);

@@ -1,0 +1,73 @@
+#include "comm/mpi.h"
+#include "daemon/check.h"
+#include "daemon/log.h"
+#include "daemon/rank.h"
+#include "daemon/signals.h"
+
+#include <malloc.h>
+#include <sys/resource.h>
+
+static void prepare_process(void)
+{
+    mu_log_open();
+    mu_signals_install();
+    /* The matrix library allocates in every product; it must not get fresh pages each time. */
+    mallopt(M_MMAP_THRESHOLD, 32 << 20);
+    mallopt(M_TRIM_THRESHOLD, 64 << 20);
+    /* The usual limit of 1024 descriptors has no room for the socket's clients. */
+    struct rlimit files;
+    if (getrlimit(RLIMIT_NOFILE, &files) == 0)
+        setrlimit(RLIMIT_NOFILE, &(struct rlimit){files.rlim_max, files.rlim_max});
+}
+
+/* All ranks have the same error, and one reports it. */
+static int fail(const mu_comm *comm, const mu_error *error)
+{
+    if (!comm || comm->rank == 0)
+        mu_log(MU_LOG_ERROR, "%s", error->text);
+    return mu_code_exit_status(error->code);
+}
+
+static int run_job(const mu_options *options, mu_comm *comm)
+{
+    mu_job job;
+    mu_error error;
+    int status;
+    if (!mu_job_read(&job, options, comm, &error))
+        status = fail(comm, &error);
+    else if (options->check)
+        status = mu_check(&job, &error) ? 0 : fail(comm, &error);
+    else
+        status = mu_rank_main(&job);
+    mu_job_free(&job);
+    return status;
+}
+
+/* A bad command line is reported after MPI has started, so that it is reported once. */
+static int run_as_rank(const mu_options *options, bool usable, mu_error *error)
+{
+    mu_comm alone = mu_comm_alone(0, 1), *comm = mu_mpi_launched() ? mu_mpi_open(error) : &alone;
+    if (!comm)
+        return fail(comm, error);
+    int status = mu_comm_agree(comm, usable, error) ? run_job(options, comm) : fail(comm, error);
+    if (comm != &alone)
+        mu_mpi_close(comm);
+    return status;
+}
+
+int main(int argc, char **argv)
+{
+    prepare_process();
+    mu_options options;
+    mu_error error;
+    int status = 0;
+    bool usable = mu_options_parse(&options, argc, argv, &error);
+    if (usable && options.help)
+        mu_options_print_help();
+    else if (usable && options.version)
+        puts("muond " MUOND_VERSION);
+    else
+        status = run_as_rank(&options, usable, &error);
+    mu_options_free(&options);
+    return status;
+}

@@ -1,0 +1,59 @@
+#include "daemon/options.h"
+
+#include "cli/flags.h"
+#include "optim/group.h"
+
+#define FIELD(name) offsetof(mu_options, name)
+
+static const mu_key flags[] = {
+    {"config", MU_KEY_TEXT, FIELD(config), .help = "the run config, a JSON file"},
+    {"run_dir", MU_KEY_TEXT, FIELD(run_dir),
+     .help = "the run's folder, in place of the config's run_dir"},
+    {"socket", MU_KEY_TEXT, FIELD(socket), .help = "the control socket; by default one per run"},
+    {"set", MU_KEY_TEXTS, FIELD(set),
+     .help = "change a key of the config, such as train.steps=100"},
+    {"paused", MU_KEY_BOOL, FIELD(paused), .help = "restore, then wait for muonctl resume"},
+    {"until", MU_KEY_INTEGER, FIELD(until), .most = 1e12, .help = "save and exit at this step"},
+    {"check", MU_KEY_BOOL, FIELD(check), .help = "validate everything, print the plan, and exit"},
+    {"ranks", MU_KEY_INTEGER, FIELD(ranks), .least = 1, .most = MU_MOST_RANKS,
+     .help = "the run's full size, for its defaults and for --check"},
+    {"nodes", MU_KEY_INTEGER, FIELD(nodes), .least = 1, .most = MU_MOST_RANKS,
+     .help = "the nodes that those ranks are on; by default 1"},
+    {"help", MU_KEY_BOOL, FIELD(help), .help = "print this text"},
+    {"version", MU_KEY_BOOL, FIELD(version), .help = "print the version"},
+    {0},
+};
+
+bool mu_options_parse(mu_options *options, int argc, char **argv, mu_error *error)
+{
+    *options = (mu_options){json_object()};
+    int rest =
+        mu_flags_parse(argc, argv, (const mu_key *[]){flags, NULL}, false, options->values, error);
+    if (rest < 0)
+        return false;
+    mu_keys_bind(flags, options->values, options);
+    if (!json_object_get(options->values, "until"))
+        options->until = -1;
+    if (rest < argc)
+        return mu_fail(error, MU_CONFIG, "unexpected argument \"%s\"; see muond --help",
+                       argv[rest]);
+    if (options->nodes > options->ranks)
+        return mu_fail(error, MU_CONFIG, "--nodes needs --ranks, with at least one for each node");
+    return options->config || options->help || options->version ||
+           mu_fail(error, MU_CONFIG, "--config FILE is missing; see muond --help");
+}
+
+void mu_options_free(mu_options *options)
+{
+    json_decref(options->values);
+}
+
+void mu_options_print_help(void)
+{
+    puts("usage: [mpirun -np N] muond --config FILE [FLAG]...\n\n"
+         "Trains a language model with sharded Muon. It resumes by itself when the run's\n"
+         "folder holds a checkpoint, and saves on TERM, INT, HUP or USR1.\n");
+    mu_flags_describe(stdout, flags);
+    puts("\nExit status: 0 finished or stopped, 75 interrupted (start it again), 78 bad\n"
+         "config, 65 bad data or checkpoint, 70 diverged, 1 anything else.");
+}

@@ -1,0 +1,22 @@
+/* muond's command line. */
+#pragma once
+
+#include "base/error.h"
+
+#include <jansson.h>
+#include <stdint.h>
+
+typedef struct {
+    json_t *values; /* what the rest borrows from */
+    const char *config, *run_dir, *socket;
+    json_t *set;
+    int64_t until; /* or -1 */
+    int64_t ranks, nodes;
+    bool paused, check, help, version;
+} mu_options;
+
+/* Free the options even if this fails. */
+bool mu_options_parse(mu_options *options, int argc, char **argv, mu_error *error);
+void mu_options_free(mu_options *options);
+
+void mu_options_print_help(void);

@@ -1,0 +1,167 @@
+#include "daemon/rank.h"
+
+#include "daemon/commands.h"
+#include "daemon/listener.h"
+#include "daemon/report.h"
+#include "daemon/saving.h"
+#include "daemon/signals.h"
+#include "proto/address.h"
+
+void mu_rank_apply(mu_rank *rank, mu_event event)
+{
+    mu_run_state before = rank->life.state;
+    mu_lifecycle_apply(&rank->life, event);
+    if (rank->life.state != before)
+        mu_report_state(rank, before);
+}
+
+void mu_rank_end(mu_rank *rank, mu_event event, const mu_error *reason)
+{
+    if (!mu_lifecycle_is_ending(&rank->life) || event > rank->life.ending)
+        rank->reason = *reason;
+    mu_rank_apply(rank, event);
+}
+
+static void end_because(mu_rank *rank, mu_event event, const char *text)
+{
+    mu_error reason;
+    mu_error_set(&reason, MU_OK, "%s", text);
+    mu_rank_end(rank, event, &reason);
+}
+
+/* Each field is a count over all ranks. */
+typedef struct {
+    mu_pending pending;
+    int64_t signals, writers, save_due;
+} ballot;
+
+/* Agrees on stops and on the progress of a save. */
+static ballot vote(mu_rank *rank)
+{
+    ballot votes = {mu_control_pending(rank->control), mu_signal_received() != 0,
+                    mu_saver_working(&rank->run.trainer->saver), mu_saving_is_due(rank)};
+    mu_comm_sum(rank->comm, &votes, sizeof votes);
+    if (rank->comm->failure.code != MU_OK)
+        mu_rank_end(rank, MU_EVENT_FAIL, &rank->comm->failure);
+    if (votes.pending.stops)
+        end_because(rank, MU_EVENT_STOP, "asked to stop");
+    if (votes.pending.preemptions || votes.signals)
+        end_because(rank, MU_EVENT_INTERRUPT,
+                    votes.signals ? "interrupted by a signal" : "preempted on request");
+    if (votes.writers == 0)
+        mu_saving_advance(rank);
+    return votes;
+}
+
+static bool go_on(void *context)
+{
+    mu_rank *rank = context;
+    vote(rank);
+    return !mu_lifecycle_is_ending(&rank->life);
+}
+
+/* Returns whether the state is still that of a whole step. */
+static bool take_step(mu_rank *rank)
+{
+    mu_run *run = &rank->run;
+    mu_error error;
+    if (!mu_run_check_health(run, &error)) {
+        mu_rank_end(rank, MU_EVENT_FAIL, &error);
+        return true;
+    }
+    if (mu_run_owes_validation(run))
+        mu_saving_finish(rank);
+    int64_t before = mu_run_plan(run)->progress.step;
+    mu_outcome outcome = mu_run_advance(run, (mu_watch){go_on, rank}, &error);
+    bool stepped = mu_run_plan(run)->progress.step > before;
+    if (stepped || outcome == MU_DONE)
+        mu_report_step(rank);
+    if (stepped)
+        mu_saving_after_step(rank);
+    if (outcome != MU_BROKEN)
+        return true;
+    mu_rank_end(rank, MU_EVENT_FAIL, &error);
+    return error.code == MU_DATA || error.code == MU_IO; /* reading fails before the update */
+}
+
+static void end_if_there(mu_rank *rank)
+{
+    int64_t until = rank->job->options->until;
+    if (mu_run_reached(&rank->run, mu_run_plan(&rank->run)->settings.train.steps))
+        end_because(rank, MU_EVENT_FINISH, "the last step is done");
+    else if (until >= 0 && mu_run_reached(&rank->run, until))
+        end_because(rank, MU_EVENT_STOP, "--until is reached");
+}
+
+/* Returns whether there is a state to save. */
+static bool train(mu_rank *rank)
+{
+    bool whole = true;
+    while (whole && !mu_lifecycle_is_ending(&rank->life)) {
+        ballot votes = vote(rank);
+        if (votes.pending.commands)
+            mu_commands_apply(rank);
+        if (!rank->run.trainer)
+            return false;
+        mu_saving_begin_if_wanted(rank, votes.save_due);
+        if (rank->life.state == MU_PAUSED)
+            nanosleep(&(struct timespec){.tv_nsec = 10000000}, NULL);
+        else
+            end_if_there(rank);
+        if (rank->life.state == MU_RUNNING)
+            whole = take_step(rank);
+    }
+    return whole;
+}
+
+static bool open_socket(mu_rank *rank, mu_error *error)
+{
+    const char *given = rank->job->options->socket;
+    rank->socket = given ? mu_path_from(mu_path_canonical(".").text, given)
+                         : mu_default_socket(rank->job->run_dir.text);
+    mu_report_status(rank);
+    return rank->comm->node_rank > 0 ||
+           ((given || mu_listener_prepare_runtime_folder(error)) &&
+            (rank->control =
+                 mu_control_open(given ? given : rank->socket.text, &rank->board, error)));
+}
+
+static bool start(mu_rank *rank, mu_error *error)
+{
+    mu_comm *comm = rank->comm;
+    mu_store store = mu_store_at(&mu_posix_fs, rank->job->run_dir.text);
+    mu_run_setup setup;
+    if (!mu_comm_agree(comm, comm->rank > 0 || mu_store_check_free(&store, error), error) ||
+        !mu_report_open(rank, error) || !mu_comm_agree(comm, open_socket(rank, error), error) ||
+        !mu_job_equip(rank->job, &setup, error) || !mu_run_open(&rank->run, &setup, error))
+        return false;
+    mu_rank_apply(rank, MU_EVENT_RESTORE);
+    if (!mu_run_start(&rank->run, error))
+        return false;
+    mu_saving_restart(rank);
+    mu_report_start(rank);
+    mu_report_restore(rank);
+    mu_rank_apply(rank, MU_EVENT_READY);
+    if (comm->rank == 0)
+        mu_board_start_recording(&rank->board, &rank->run.store);
+    return true;
+}
+
+int mu_rank_main(mu_job *job)
+{
+    mu_rank rank = {job, job->comm, .life = mu_lifecycle_start(job->options->paused)};
+    mu_board_init(&rank.board);
+    mu_error error;
+    if (start(&rank, &error))
+        mu_saving_conclude(&rank, train(&rank));
+    else
+        mu_rank_end(&rank, MU_EVENT_FAIL, &error);
+    mu_rank_apply(&rank, MU_EVENT_END);
+
+    mu_board_stop_recording(&rank.board);
+    mu_run_close(&rank.run);
+    mu_control_close(rank.control, rank.life.state == MU_FAILED_STATE ? &rank.reason : NULL);
+    mu_report_close(&rank);
+    mu_board_free(&rank.board);
+    return mu_lifecycle_exit_status(&rank.life, rank.reason.code);
+}

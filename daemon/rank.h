@@ -1,0 +1,55 @@
+/*
+ * A rank of a training job. Its thread takes steps, and between them acts on what the sockets and
+ * signals of all ranks have asked. Ranks decide everything by votes, so they never disagree on what
+ * to do next.
+ */
+#pragma once
+
+#include "daemon/control.h"
+#include "daemon/job.h"
+#include "daemon/lifecycle.h"
+
+/* Requests for a checkpoint that one save answers. */
+typedef struct {
+    bool wanted, pin;
+    json_t *tickets; /* of this rank's clients */
+} mu_save_demand;
+
+typedef struct {
+    mu_save_demand current, next; /* for the save that is under way, and for the one after it */
+    double latest_attempt;        /* by mu_now() */
+    double saved_at;              /* the time of the newest checkpoint, by mu_wall_time(), or 0 */
+    double seconds, stall;        /* of the latest save */
+    mu_error failure;             /* of the latest save */
+} mu_saving;
+
+typedef struct {
+    double step_seconds; /* a moving average */
+    double logged_at;
+    json_t *val_loss; /* the latest, or NULL */
+    json_t *notes;    /* of the latest restore */
+    json_t *hosts;
+    bool metrics_failing;
+} mu_reporting;
+
+typedef struct {
+    mu_job *job;
+    mu_comm *comm;
+    mu_run run;
+    mu_lifecycle life;
+    mu_error reason; /* why it is ending */
+    mu_path socket;
+    mu_board board;
+    mu_control *control;
+    mu_saving saving;
+    mu_reporting reporting;
+} mu_rank;
+
+/* Runs the job to its end, and returns the exit status. Collective. */
+int mu_rank_main(mu_job *job);
+
+/* Moves the lifecycle on, and reports any change. */
+void mu_rank_apply(mu_rank *rank, mu_event event);
+
+/* Begins to end, unless there is already a weightier reason. */
+void mu_rank_end(mu_rank *rank, mu_event event, const mu_error *reason);

@@ -1,0 +1,141 @@
+#include "daemon/saving.h"
+
+#include "base/json.h"
+#include "daemon/report.h"
+
+#include <sys/stat.h>
+
+static mu_saver *saver_of(const mu_rank *rank)
+{
+    return &rank->run.trainer->saver;
+}
+
+static bool under_way(const mu_rank *rank)
+{
+    return rank->run.trainer && saver_of(rank)->phase != MU_SAVE_IDLE;
+}
+
+static int64_t step_of(const mu_rank *rank)
+{
+    return mu_run_plan(&rank->run)->progress.step;
+}
+
+void mu_saving_restart(mu_rank *rank)
+{
+    struct stat status;
+    rank->saving.latest_attempt = mu_now();
+    rank->saving.saved_at = stat(rank->run.saved.text, &status) == 0 ? (double)status.st_mtime : 0;
+}
+
+bool mu_saving_is_due(const mu_rank *rank)
+{
+    double every = mu_run_plan(&rank->run)->settings.checkpoint.every_seconds;
+    return every > 0 && !under_way(rank) && step_of(rank) > mu_max(rank->run.saved_step, 0) &&
+           mu_now() - rank->saving.latest_attempt >= every;
+}
+
+void mu_saving_request(mu_rank *rank, bool pin, int64_t ticket)
+{
+    mu_saving *saving = &rank->saving;
+    bool served = under_way(rank) && saver_of(rank)->request.step == step_of(rank) &&
+                  (saving->current.pin || !pin);
+    mu_save_demand *demand = served ? &saving->current : &saving->next;
+    demand->wanted = true;
+    demand->pin |= pin;
+    if (!demand->tickets)
+        demand->tickets = json_array();
+    if (ticket)
+        json_array_append_new(demand->tickets, json_integer(ticket));
+}
+
+/* With the saved checkpoint, or with `failure`. */
+static void answer(mu_rank *rank, mu_save_demand *demand, const mu_error *failure)
+{
+    for (size_t i = 0; i < json_array_size(demand->tickets); i++) {
+        json_t *result = failure->code
+                             ? NULL
+                             : json_pack("{sI so}", "step", (json_int_t)rank->run.saved_step,
+                                         "path", mu_json_text(rank->run.saved.text));
+        mu_control_answer(rank->control, json_integer_value(json_array_get(demand->tickets, i)),
+                          result, failure);
+    }
+    json_decref(demand->tickets);
+    *demand = (mu_save_demand){0};
+}
+
+void mu_saving_advance(mu_rank *rank)
+{
+    if (!under_way(rank) || !mu_run_advance_save(&rank->run))
+        return;
+    const mu_save_result *result = &saver_of(rank)->result;
+    mu_saving *saving = &rank->saving;
+    saving->latest_attempt = mu_now();
+    saving->failure = result->failure;
+    if (result->failure.code == MU_OK) {
+        saving->saved_at = mu_wall_time();
+        saving->seconds = result->seconds;
+        saving->stall = result->stall;
+    }
+    mu_report_save(rank, result);
+    answer(rank, &saving->current, &result->failure);
+    if (result->failure.code == MU_BUSY) /* the run is another job's now */
+        mu_rank_end(rank, MU_EVENT_FAIL, &result->failure);
+}
+
+void mu_saving_finish(mu_rank *rank)
+{
+    while (under_way(rank))
+        mu_saving_advance(rank);
+}
+
+static void begin(mu_rank *rank)
+{
+    mu_saving_finish(rank);
+    rank->saving.current = rank->saving.next;
+    rank->saving.next = (mu_save_demand){0};
+    mu_run_begin_save(&rank->run, rank->saving.current.pin);
+    mu_report_status(rank);
+    if (!saver_of(rank)->background)
+        mu_saving_finish(rank);
+}
+
+void mu_saving_begin_if_wanted(mu_rank *rank, bool due)
+{
+    if ((rank->saving.next.wanted || due) && !under_way(rank) &&
+        !mu_lifecycle_is_ending(&rank->life))
+        begin(rank);
+}
+
+void mu_saving_after_step(mu_rank *rank)
+{
+    const mu_settings *settings = &mu_run_plan(&rank->run)->settings;
+    int64_t every = settings->checkpoint.every_steps,
+            milestone = settings->checkpoint.retention.keep_every;
+    if ((every && step_of(rank) % every == 0) || (milestone && step_of(rank) % milestone == 0))
+        begin(rank);
+}
+
+static bool is_saved(const mu_rank *rank)
+{
+    int64_t missing = rank->comm->rank == 0 && mu_path_missing(rank->run.saved.text);
+    mu_comm_sum(rank->comm, &missing, sizeof missing);
+    return rank->run.saved_step == step_of(rank) && !missing;
+}
+
+void mu_saving_conclude(mu_rank *rank, bool whole)
+{
+    mu_saving_finish(rank);
+    if (!whole || rank->reason.code == MU_BUSY || rank->comm->failure.code != MU_OK) {
+        answer(rank, &rank->saving.next, &rank->reason);
+        return;
+    }
+    if (is_saved(rank) && !rank->saving.next.wanted)
+        return;
+    begin(rank);
+    mu_saving_finish(rank);
+    mu_error failure = rank->saving.failure;
+    if (failure.code == MU_OK)
+        return;
+    mu_error_prefix(&failure, "the final save failed");
+    mu_rank_end(rank, MU_EVENT_FAIL, &failure);
+}

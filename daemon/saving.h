@@ -1,0 +1,29 @@
+/*
+ * When a rank saves. One save is under way at a time, and the requests that come meanwhile share
+ * the next. All of this is collective, except mu_saving_is_due.
+ */
+#pragma once
+
+#include "daemon/rank.h"
+
+/* After a restore or a commit that happened elsewhere: the clock starts again. */
+void mu_saving_restart(mu_rank *rank);
+
+/* Whether this rank votes for a save by time. */
+bool mu_saving_is_due(const mu_rank *rank);
+
+/* `ticket` is that of our own client, or 0 on the other ranks. */
+void mu_saving_request(mu_rank *rank, bool pin, int64_t ticket);
+
+/* Between steps. */
+void mu_saving_begin_if_wanted(mu_rank *rank, bool due);
+
+/* Saves by step count. These are never merged, so they wait for an earlier save. */
+void mu_saving_after_step(mu_rank *rank);
+
+/* Takes a save that is under way through one phase, or to its end. */
+void mu_saving_advance(mu_rank *rank);
+void mu_saving_finish(mu_rank *rank);
+
+/* The final save, if the state is `whole` and not saved yet. Its failure is the run's. */
+void mu_saving_conclude(mu_rank *rank, bool whole);

@@ -1,0 +1,87 @@
+#include "checkpoint/catalog.h"
+
+#include "base/common.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <string.h>
+
+mu_text mu_catalog_name(int64_t sequence, int64_t step)
+{
+    return mu_text_of("%06" PRId64 "-step-%" PRId64, sequence, step);
+}
+
+/* Reads a number and moves past it. */
+static bool take_number(const char **text, int64_t *number)
+{
+    size_t digits = strspn(*text, "0123456789");
+    *number = strtoll(*text, NULL, 10);
+    *text += digits;
+    return digits >= 1 && digits <= 18;
+}
+
+static bool parse_name(const char *name, mu_catalog_entry *entry)
+{
+    static const char middle[] = "-step-";
+    const char *rest = name;
+    if (!take_number(&rest, &entry->sequence) || strncmp(rest, middle, strlen(middle)) != 0)
+        return false;
+    rest += strlen(middle);
+    if (!take_number(&rest, &entry->step))
+        return false;
+    entry->set_aside = strcmp(rest, MU_DAMAGED_SUFFIX) == 0;
+    if (*rest && !entry->set_aside)
+        return false;
+    memcpy(entry->name, name, strlen(name) + 1);
+    return true;
+}
+
+static int is_checkpoint(const struct dirent *file)
+{
+    mu_catalog_entry entry;
+    return parse_name(file->d_name, &entry);
+}
+
+static int newest_first(const void *left, const void *right)
+{
+    const mu_catalog_entry *a = left, *b = right;
+    if (a->sequence != b->sequence)
+        return a->sequence > b->sequence ? -1 : 1;
+    return strcmp(b->name, a->name);
+}
+
+bool mu_catalog_read(mu_catalog *catalog, const char *run_dir, mu_error *error)
+{
+    *catalog = (mu_catalog){.folder = mu_path_from(run_dir, MU_CHECKPOINTS)};
+    struct dirent **files;
+    int count = scandir(catalog->folder.text, &files, is_checkpoint, NULL);
+    if (count < 0) {
+        mu_error_set_errno(error, MU_IO, "cannot list %s", catalog->folder.text);
+        return errno == ENOENT && mu_path_missing(catalog->folder.text);
+    }
+    catalog->entries = mu_allocate(count, sizeof *catalog->entries, error);
+    for (int i = 0; i < count; i++) {
+        if (catalog->entries)
+            parse_name(files[i]->d_name, &catalog->entries[catalog->count++]);
+        free(files[i]);
+    }
+    free(files);
+    if (catalog->entries)
+        qsort(catalog->entries, (size_t)count, sizeof *catalog->entries, newest_first);
+    return catalog->entries;
+}
+
+void mu_catalog_free(mu_catalog *catalog)
+{
+    free(catalog->entries);
+}
+
+mu_path mu_catalog_path(const mu_catalog *catalog, int index)
+{
+    return mu_path_from(catalog->folder.text, catalog->entries[index].name);
+}
+
+bool mu_catalog_pinned(const mu_catalog *catalog, int index)
+{
+    return !mu_path_missing(mu_path_from(mu_catalog_path(catalog, index).text, MU_PIN).text);
+}

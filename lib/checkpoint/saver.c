@@ -1,0 +1,201 @@
+#include "checkpoint/saver.h"
+
+#include "base/json.h"
+#include "checkpoint/checkpoint.h"
+
+#include <errno.h>
+
+static int64_t held_bytes(const mu_tensor *tensor)
+{
+    return tensor->held.count * tensor->columns * mu_dtype_size(tensor->buffer.dtype);
+}
+
+static int64_t snapshot_bytes(const mu_saver *saver)
+{
+    int64_t bytes = 0;
+    for (int i = 0; saver->background && i < saver->tensors->count; i++)
+        bytes += held_bytes(&saver->tensors->items[i]);
+    return bytes;
+}
+
+void mu_saver_take_memory(mu_saver *saver, mu_memory *memory)
+{
+    saver->copy = saver->background
+                      ? mu_memory_take_bytes(memory, MU_MEMORY_SNAPSHOT, snapshot_bytes(saver))
+                      : mu_memory_take_bytes(memory, MU_MEMORY_HOST, MU_HASHED_BLOCK);
+}
+
+void mu_saver_prepare(mu_saver *saver)
+{
+    enum { PAGE = 4096 };
+    for (int64_t at = 0, bytes = snapshot_bytes(saver); at < bytes; at += PAGE)
+        saver->copy[at] = 0;
+}
+
+static bool take_snapshot(mu_saver *saver, mu_error *error)
+{
+    mu_device *device = saver->tensors->device;
+    char *place = saver->next = saver->copy;
+    for (int i = 0; i < saver->tensors->count; i++) {
+        const mu_tensor *tensor = &saver->tensors->items[i];
+        device->ops->download(device, place, tensor->buffer.data, held_bytes(tensor));
+        place += held_bytes(tensor);
+    }
+    return device->ops->finish(device, error);
+}
+
+static const void *fetch(void *context, int index, mu_range elements, mu_error *error)
+{
+    mu_saver *saver = context;
+    mu_buffer buffer = mu_buffer_at(saver->tensors->items[index].buffer, elements.first);
+    int64_t bytes = elements.count * mu_dtype_size(buffer.dtype);
+    atomic_fetch_add(&saver->progress, 1);
+    if (saver->background) {
+        saver->next += bytes;
+        return saver->next - bytes;
+    }
+    mu_device *device = saver->tensors->device;
+    device->ops->download(device, saver->copy, buffer.data, bytes);
+    return device->ops->finish(device, error) ? saver->copy : NULL;
+}
+
+static mu_text name_of(const mu_saver *saver)
+{
+    return mu_catalog_name(saver->request.sequence, saver->request.step);
+}
+
+static mu_text file_name(int rank)
+{
+    return mu_text_of("rank-%05d.safetensors", rank);
+}
+
+static bool write_file(mu_saver *saver, mu_error *error)
+{
+    const mu_fs *fs = saver->store->fs;
+    mu_path folder = mu_store_staged(saver->store, name_of(saver).text);
+    if (!mu_store_check_owner(saver->store, error))
+        return false;
+    if (fs->mkdir(fs, folder.text) != 0 && errno != EEXIST)
+        return mu_fail_errno(error, MU_IO, "cannot create the folder %s", folder.text);
+    return mu_tensors_write(fs, mu_path_from(folder.text, file_name(saver->comm->rank).text).text,
+                            saver->tensors, fetch, saver, &saver->written, error);
+}
+
+/* On rank 0. After a failure in either phase, this only clears up. */
+static void commit(mu_saver *saver)
+{
+    const mu_save_request *request = &saver->request;
+    mu_error *failure = &saver->result.failure, *warning = &saver->result.warning;
+    mu_text name = name_of(saver);
+    if (failure->code != MU_OK || !request->before_commit(request->context, failure) ||
+        !mu_store_commit(saver->store, name.text, request->manifest, request->pin, failure)) {
+        mu_store_discard(saver->store, name.text);
+        return;
+    }
+    mu_store_link_latest(saver->store, name.text, warning);
+    mu_error pruning;
+    if (!mu_store_prune(saver->store, request->retention, &pruning))
+        *warning = pruning;
+}
+
+static void *work(void *context)
+{
+    mu_saver *saver = context;
+    mu_error error;
+    if (saver->phase == MU_SAVE_COMMITTING)
+        commit(saver);
+    else if (!write_file(saver, &error))
+        saver->result.failure = error;
+    atomic_store(&saver->working, false);
+    return NULL;
+}
+
+/* If no thread is to be had, the caller does the work: slower, and just as safe. */
+static void start_work(mu_saver *saver)
+{
+    atomic_store(&saver->working, true);
+    saver->threaded = saver->background && pthread_create(&saver->thread, NULL, work, saver) == 0;
+    if (!saver->threaded)
+        work(saver);
+}
+
+static void await_work(mu_saver *saver)
+{
+    if (saver->threaded)
+        pthread_join(saver->thread, NULL);
+    saver->threaded = false;
+}
+
+void mu_saver_begin(mu_saver *saver, mu_save_request request)
+{
+    saver->began = mu_now();
+    saver->request = request;
+    saver->phase = MU_SAVE_WRITING;
+    saver->result =
+        (mu_save_result){request.step, mu_store_committed(saver->store, name_of(saver).text)};
+    if (!saver->background || take_snapshot(saver, &saver->result.failure))
+        start_work(saver);
+    saver->result.stall = mu_now() - saver->began;
+}
+
+bool mu_saver_working(const mu_saver *saver)
+{
+    return atomic_load(&saver->working);
+}
+
+static void complete_manifest(mu_saver *saver, json_t *files)
+{
+    json_t *entries = json_object();
+    for (int i = 0; i < saver->tensors->count; i++) {
+        const mu_tensor *tensor = &saver->tensors->items[i];
+        json_object_set_new(entries, tensor->name,
+                            mu_shape_json((mu_shape){tensor->stored, tensor->rows, tensor->columns,
+                                                     tensor->vector}));
+    }
+    mu_save_request *request = &saver->request;
+    json_t *manifest =
+        json_pack("{si sI sI si}", "format", MU_FORMAT, "sequence", (json_int_t)request->sequence,
+                  "step", (json_int_t)request->step, "world_size", saver->comm->ranks);
+    json_object_update_new(manifest, request->manifest);
+    json_object_set(manifest, "files", files);
+    json_object_set_new(manifest, "tensors", entries);
+    request->manifest = manifest;
+}
+
+static void gather_files(mu_saver *saver)
+{
+    json_t *mine =
+        json_pack("{ss sI ss}", "name", file_name(saver->comm->rank).text, "size",
+                  (json_int_t)saver->written.size, "header_xxh3", saver->written.header_hash.text);
+    json_t *files = mu_comm_gather(saver->comm, mine, &saver->result.failure);
+    if (files && saver->comm->rank == 0)
+        complete_manifest(saver, files);
+    json_decref(files);
+    json_decref(mine);
+}
+
+bool mu_saver_advance(mu_saver *saver)
+{
+    await_work(saver);
+    mu_error *failure = &saver->result.failure;
+    bool ok = mu_comm_agree(saver->comm, failure->code == MU_OK, failure);
+    if (saver->phase == MU_SAVE_COMMITTING) {
+        saver->result.seconds = mu_now() - saver->began;
+        mu_saver_free(saver);
+        return true;
+    }
+    if (ok)
+        gather_files(saver);
+    saver->phase = MU_SAVE_COMMITTING;
+    if (saver->comm->rank == 0)
+        start_work(saver);
+    return false;
+}
+
+void mu_saver_free(mu_saver *saver)
+{
+    await_work(saver);
+    json_decref(saver->request.manifest);
+    saver->request.manifest = NULL;
+    saver->phase = MU_SAVE_IDLE;
+}

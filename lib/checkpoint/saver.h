@@ -1,0 +1,76 @@
+/*
+ * Saves a checkpoint from all ranks, in the background if asked.
+ *
+ * A save has two phases of I/O: every rank writes its file, then rank 0 commits and prunes. Each
+ * runs on a writer thread that never communicates, and ends with a collective call that agrees on
+ * its result. So a checkpoint exists only when all of it is durable, and a failure anywhere is
+ * everyone's. Without `background` the same phases run on the caller's thread.
+ */
+#pragma once
+
+#include "checkpoint/store.h"
+#include "checkpoint/writer.h"
+#include "comm/comm.h"
+#include "device/memory.h"
+
+#include <pthread.h>
+#include <stdatomic.h>
+
+typedef struct {
+    int64_t sequence, step;
+    json_t
+        *manifest; /* rank 0's counts; the saver takes it over, and adds what describes the files */
+    mu_retention retention;
+    bool pin;
+    /* Runs on rank 0's writer before the commit, to make durable what must be so first. */
+    bool (*before_commit)(void *context, mu_error *error);
+    void *context;
+} mu_save_request;
+
+typedef struct {
+    int64_t step;
+    mu_path path;
+    mu_error failure; /* MU_OK if the checkpoint is durable */
+    mu_error warning; /* on rank 0: what went wrong in tidying up after the commit */
+    double seconds;   /* from the request to the commit */
+    double stall;     /* how much of that the snapshot kept the caller waiting */
+} mu_save_result;
+
+typedef enum { MU_SAVE_IDLE, MU_SAVE_WRITING, MU_SAVE_COMMITTING } mu_save_phase;
+
+/* Starts with the first four fields set. */
+typedef struct {
+    const mu_store *store;
+    mu_comm *comm;
+    const mu_tensors *tensors;
+    bool background;
+
+    char *copy; /* the snapshot; without `background`, room for one piece of a tensor */
+    char *next; /* the writer's place in the snapshot */
+    mu_save_phase phase;
+    mu_save_request request;
+    mu_save_result result;
+    mu_written written;
+    double began;
+    pthread_t thread;
+    bool threaded;
+    atomic_bool working;
+    atomic_int_least64_t progress; /* pieces written, ever: it grows while a slow save is alive */
+} mu_saver;
+
+void mu_saver_take_memory(mu_saver *saver, mu_memory *memory);
+
+/* Touches the snapshot's pages, so that the first save stalls no longer than the others. */
+void mu_saver_prepare(mu_saver *saver);
+
+/* On all ranks, when idle. With `background`, the tensors may change once it returns. */
+void mu_saver_begin(mu_saver *saver, mu_save_request request);
+
+/* Whether this rank's writer is still at its phase. */
+bool mu_saver_working(const mu_saver *saver);
+
+/* Waits for the phase and ends it. True if the save is over, with its `result`. Collective. */
+bool mu_saver_advance(mu_saver *saver);
+
+/* Waits for the writer, and drops a save that is under way. */
+void mu_saver_free(mu_saver *saver);

@@ -1,0 +1,56 @@
+/*
+ * The one writer of a run's folder.
+ *
+ * The owner holds a lock on RUN_DIR/lock, which dies with it, and writes its token there. It builds
+ * checkpoints in RUN_DIR/staging/TOKEN, and both commits and prunes by a rename from or into that
+ * folder. A new owner first moves the staging folders of others away, so one that lost its lock
+ * while frozen can change no checkpoint when it wakes.
+ */
+#pragma once
+
+#include "base/fs.h"
+#include "checkpoint/catalog.h"
+
+#include <jansson.h>
+
+typedef struct {
+    const mu_fs *fs;
+    mu_path run_dir;
+    char token[17];
+    int lock; /* a descriptor on the owner's first rank, else -1 */
+} mu_store;
+
+typedef struct {
+    int64_t keep;       /* the newest so many */
+    int64_t keep_every; /* and those whose step is a multiple of this, unless it is 0 */
+} mu_retention;
+
+/* Touches nothing. */
+mu_store mu_store_at(const mu_fs *fs, const char *run_dir);
+
+/* Fails with MU_BUSY if the run has a living owner. Writes nothing. */
+bool mu_store_check_free(const mu_store *store, mu_error *error);
+
+/* Creates the run's folder if need be, becomes its owner, and clears away dead saves. */
+bool mu_store_claim(mu_store *store, mu_error *error);
+void mu_store_release(mu_store *store);
+
+/* Whether the run still carries our token. Fails with MU_BUSY if it has another's. */
+bool mu_store_check_owner(const mu_store *store, mu_error *error);
+
+/* Where the checkpoint `name` is built, and where it lies once committed. */
+mu_path mu_store_staged(const mu_store *store, const char *name);
+mu_path mu_store_committed(const mu_store *store, const char *name);
+
+/* Adds the manifest to a staged checkpoint whose files are durable, and commits it. */
+bool mu_store_commit(const mu_store *store, const char *name, const json_t *manifest, bool pin,
+                     mu_error *error);
+
+/* Clears away a save that failed, and makes any missing folders, so that the next can succeed. */
+void mu_store_discard(const mu_store *store, const char *name);
+
+/* Points the link `latest` at a checkpoint. */
+bool mu_store_link_latest(const mu_store *store, const char *name, mu_error *error);
+
+bool mu_store_prune(const mu_store *store, mu_retention retention, mu_error *error);
+bool mu_store_set_aside(const mu_store *store, const char *name, mu_error *error);

@@ -1,0 +1,20 @@
+/* A named tensor as a checkpoint sees it, and this rank's rows of it. */
+#pragma once
+
+#include "base/common.h"
+#include "device/device.h"
+
+typedef struct {
+    char name[128];
+    int64_t rows, columns;
+    bool vector;      /* its shape is [rows], and `columns` is 1 */
+    mu_range held;    /* the rows in `buffer` */
+    mu_buffer buffer; /* without `data`, a load only checks the rows */
+    mu_dtype stored;  /* what a save writes */
+} mu_tensor;
+
+typedef struct {
+    mu_device *device; /* where the buffers are; NULL for plain host memory */
+    mu_tensor *items;
+    int count;
+} mu_tensors;

@@ -1,0 +1,129 @@
+#include "checkpoint/writer.h"
+
+#include "base/json.h"
+
+enum { PAGE = 4096 };
+
+typedef struct {
+    const mu_fs *fs;
+    const char *path;
+    int file;
+    char *header; /* with its length in front; written last, when the checksums are known */
+    int64_t header_size;
+    char *next_hash; /* within the header */
+    char *block;
+    int64_t filled, flushed;
+} writer;
+
+static int64_t stored_bytes(const mu_tensor *tensor)
+{
+    return tensor->held.count * tensor->columns * mu_dtype_size(tensor->stored);
+}
+
+static json_t *describe(const mu_tensors *tensors, int64_t *data_size)
+{
+    json_t *entries = json_object();
+    *data_size = 0;
+    for (const mu_tensor *tensor = tensors->items; tensor < tensors->items + tensors->count;
+         tensor++) {
+        json_t *entry = mu_shape_json(
+            (mu_shape){tensor->stored, tensor->held.count, tensor->columns, tensor->vector});
+        int64_t begin = *data_size;
+        *data_size += stored_bytes(tensor);
+        json_object_set_new(entry, "data_offsets",
+                            json_pack("[II]", (json_int_t)begin, (json_int_t)*data_size));
+        json_object_set_new(entries, tensor->name, entry);
+    }
+    return entries;
+}
+
+/* Leaves room for the checksums, and pads with spaces so that the data starts on a page. */
+static bool draft_header(writer *w, const mu_tensors *tensors, mu_error *error)
+{
+    static const char before[] = "{\"__metadata__\":{\"format\":\"pt\",\"xxh3\":\"",
+                      after[] = "\"},";
+    int64_t data_size;
+    json_t *entries = describe(tensors, &data_size);
+    char *rest = mu_json_dump(entries, JSON_COMPACT, error);
+    json_decref(entries);
+    if (!rest)
+        return false;
+    int64_t digits = MU_HASH_DIGITS * mu_divide_up(data_size, MU_HASHED_BLOCK);
+    w->header_size = mu_round_up(
+        (int64_t)(sizeof(uint64_t) + sizeof before + sizeof after + strlen(rest)) + digits, PAGE);
+    if (w->header_size > MU_MOST_HEADER_BYTES)
+        mu_error_set(error, MU_FAILED, "%s would be too large for one file; use more ranks",
+                     w->path);
+    else if ((w->header = mu_allocate(w->header_size, 1, error))) {
+        uint64_t length = (uint64_t)w->header_size - sizeof length;
+        memset(w->header, ' ', (size_t)w->header_size);
+        w->next_hash = mempcpy(mempcpy(w->header, &length, sizeof length), before, strlen(before));
+        /* Without the entries' opening brace and final newline. */
+        mempcpy(mempcpy(w->next_hash + digits, after, strlen(after)), rest + 1, strlen(rest) - 2);
+    }
+    free(rest);
+    return w->header;
+}
+
+static bool put_block(writer *w, const void *data, int64_t size, mu_error *error)
+{
+    w->next_hash = mempcpy(w->next_hash, mu_hash_of(data, size).text, MU_HASH_DIGITS);
+    int64_t offset = w->header_size + w->flushed;
+    w->flushed += size;
+    w->filled = 0;
+    return mu_fs_write(w->fs, w->file, w->path, data, size, offset, error);
+}
+
+/* `count` is at most what fills the block. */
+static bool put_values(writer *w, const mu_tensor *tensor, const void *values, int64_t count,
+                       mu_error *error)
+{
+    int64_t bytes = count * mu_dtype_size(tensor->stored);
+    if (bytes < MU_HASHED_BLOCK || tensor->stored != tensor->buffer.dtype) {
+        mu_dtype_convert(w->block + w->filled, tensor->stored, values, tensor->buffer.dtype, count);
+        values = w->block + w->filled;
+    }
+    if (!mu_dtype_all_finite(values, tensor->stored, count))
+        return mu_fail(error, MU_DIVERGED, "%s holds values that are not finite in %s",
+                       tensor->name, mu_dtype_name(tensor->stored));
+    const char *block = (const char *)values - w->filled;
+    w->filled += bytes;
+    return w->filled < MU_HASHED_BLOCK || put_block(w, block, MU_HASHED_BLOCK, error);
+}
+
+static bool put_data(writer *w, const mu_tensors *tensors, mu_tensor_source *source, void *context,
+                     mu_error *error)
+{
+    for (int index = 0; index < tensors->count; index++) {
+        const mu_tensor *tensor = &tensors->items[index];
+        int64_t total = tensor->held.count * tensor->columns;
+        for (mu_range part = {0}; part.first < total; part.first += part.count) {
+            part.count = mu_min(total - part.first,
+                                (MU_HASHED_BLOCK - w->filled) / mu_dtype_size(tensor->stored));
+            const void *values = source(context, index, part, error);
+            if (!values || !put_values(w, tensor, values, part.count, error))
+                return false;
+        }
+    }
+    return w->filled == 0 || put_block(w, w->block, w->filled, error);
+}
+
+bool mu_tensors_write(const mu_fs *fs, const char *path, const mu_tensors *tensors,
+                      mu_tensor_source *source, void *context, mu_written *written, mu_error *error)
+{
+    writer w = {fs, path};
+    bool ok = draft_header(&w, tensors, error) &&
+              (w.block = mu_allocate(MU_HASHED_BLOCK, 1, error)) &&
+              (w.file = mu_fs_create(fs, path, error)) >= 0;
+    if (ok) {
+        ok = put_data(&w, tensors, source, context, error) &&
+             mu_fs_write(fs, w.file, path, w.header, w.header_size, 0, error);
+        ok = mu_fs_finish(fs, w.file, path, ok, error);
+        *written = (mu_written){
+            w.header_size + w.flushed,
+            mu_hash_of(w.header + sizeof(uint64_t), w.header_size - (int64_t)sizeof(uint64_t))};
+    }
+    free(w.header);
+    free(w.block);
+    return ok;
+}

@@ -1,0 +1,156 @@
+#include "optim/grouping.h"
+
+#include "base/json.h"
+
+#include <fnmatch.h>
+#include <string.h>
+
+enum { MUON, ADAMW, NO_DECAY, BUILT_IN };
+
+static const mu_key identity_keys[] = {
+    {"name", MU_KEY_TEXT, .help = "the group's name"},
+    {"match", MU_KEY_TEXTS, .least = 1, .help = "globs on the names of its parameters"},
+    {"optimizer", MU_KEY_CHOICE, MU_CHOICES("muon", "adamw"), .help = "muon or adamw"},
+    {0},
+};
+
+json_t *mu_groups_find(const json_t *groups, const char *name)
+{
+    for (size_t i = 0; i < json_array_size(groups); i++) {
+        if (strcmp(mu_json_get_text(json_array_get(groups, i), "name"), name) == 0)
+            return json_array_get(groups, i);
+    }
+    return NULL;
+}
+
+json_t *mu_groups_by_parameter(const json_t *groups)
+{
+    json_t *map = json_object();
+    for (size_t i = 0; i < json_array_size(groups); i++) {
+        json_t *group = json_array_get(groups, i), *names = json_object_get(group, "params");
+        for (size_t n = 0; n < json_array_size(names); n++)
+            json_object_set(map, json_string_value(json_array_get(names, n)), group);
+    }
+    return map;
+}
+
+static bool add_group(json_t *groups, const char *name, const mu_algorithm_info *algorithm,
+                      const char *prefix, json_t *given, mu_error *error)
+{
+    json_t *values = mu_keys_complete(algorithm->keys, prefix, given,
+                                      mu_groups_find(groups, algorithm->name), error);
+    if (!values)
+        return false;
+    json_t *group = json_pack("{ss ss s[] si}", "name", name, "optimizer", algorithm->name,
+                              "params", "updates", 0);
+    json_object_update_new(group, values);
+    json_array_append_new(groups, group);
+    return true;
+}
+
+static bool add_built_in(json_t *groups, const mu_grouping *grouping, mu_error *error)
+{
+    for (int i = 0; i < MU_ALGORITHMS; i++) {
+        const mu_algorithm_info *algorithm = &mu_algorithms[i];
+        mu_text prefix = mu_text_of("optimizer.%s.", algorithm->name);
+        if (!mu_keys_refuse_unknown(algorithm->keys, NULL, prefix.text, grouping->bases[i],
+                                    error) ||
+            !add_group(groups, algorithm->name, algorithm, prefix.text, grouping->bases[i], error))
+            return false;
+    }
+    json_t *no_decay = json_pack("{si}", "weight_decay", 0);
+    bool ok = add_group(groups, "no_decay", &mu_algorithms[MU_ADAMW], "", no_decay, error);
+    json_decref(no_decay);
+    return ok;
+}
+
+/* Appends the group to `groups`, and its globs to `matches`. */
+static bool add_custom(json_t *groups, json_t *matches, json_t *given, mu_error *error)
+{
+    static const char *const identity_names[] = {"name", "match", "optimizer", NULL};
+    mu_text prefix = mu_text_of("optimizer.groups[%zu].", json_array_size(matches));
+    json_t *identity = mu_keys_complete(identity_keys, prefix.text, given, NULL, error);
+    if (!identity)
+        return false;
+    const char *name = mu_json_get_text(identity, "name");
+    const mu_algorithm_info *algorithm = mu_group_algorithm(identity);
+    bool ok =
+        !mu_groups_find(groups, name) ||
+        mu_fail(error, MU_CONFIG, "%sname is \"%s\", which another group has", prefix.text, name);
+    ok = ok && mu_keys_refuse_unknown(algorithm->keys, identity_names, prefix.text, given, error) &&
+         add_group(groups, name, algorithm, prefix.text, given, error);
+    json_array_append(matches, json_object_get(identity, "match"));
+    json_decref(identity);
+    return ok;
+}
+
+static size_t group_for(const mu_parameter *parameter, const json_t *matches)
+{
+    for (size_t i = 0; i < json_array_size(matches); i++) {
+        const json_t *globs = json_array_get(matches, i);
+        for (size_t n = 0; n < json_array_size(globs); n++) {
+            if (fnmatch(json_string_value(json_array_get(globs, n)), parameter->name, 0) == 0)
+                return BUILT_IN + i;
+        }
+    }
+    if (mu_parameter_is_vector(parameter))
+        return NO_DECAY;
+    return parameter->role == MU_ROLE_MATRIX ? MUON : ADAMW;
+}
+
+static bool assign(json_t *groups, const json_t *matches, const mu_layout *layout, mu_error *error)
+{
+    for (int i = 0; i < layout->parameter_count; i++) {
+        const mu_parameter *parameter = &layout->parameters[i];
+        json_t *group = json_array_get(groups, group_for(parameter, matches));
+        if (mu_parameter_is_vector(parameter) && mu_group_bind(group).algorithm == MU_MUON)
+            return mu_fail(
+                error, MU_CONFIG,
+                "the group \"%s\" matches %s, but Muon needs matrices; narrow its \"match\"",
+                mu_json_get_text(group, "name"), parameter->name);
+        json_array_append_new(json_object_get(group, "params"), json_string(parameter->name));
+    }
+    for (size_t i = BUILT_IN; i < json_array_size(groups); i++) {
+        const json_t *group = json_array_get(groups, i);
+        if (json_array_size(json_object_get(group, "params")) == 0)
+            return mu_fail(error, MU_CONFIG,
+                           "the group \"%s\" gets no parameter: %s matches none that an earlier "
+                           "group left (names look like %s)",
+                           mu_json_get_text(group, "name"),
+                           mu_json_show(json_array_get(matches, i - BUILT_IN)).text,
+                           layout->parameters[1].name);
+    }
+    return true;
+}
+
+json_t *mu_groups_create(const mu_grouping *grouping, const mu_layout *layout, mu_error *error)
+{
+    json_t *groups = json_array(), *matches = json_array();
+    size_t count = json_array_size(grouping->custom);
+    bool ok = BUILT_IN + count <= MU_MOST_GROUPS ||
+              mu_fail(error, MU_CONFIG, "a run has at most %d groups", MU_MOST_GROUPS);
+    ok = ok && add_built_in(groups, grouping, error);
+    for (size_t i = 0; ok && i < count; i++)
+        ok = add_custom(groups, matches, json_array_get(grouping->custom, i), error);
+    ok = ok && assign(groups, matches, layout, error);
+    json_decref(matches);
+    if (ok)
+        return groups;
+    json_decref(groups);
+    return NULL;
+}
+
+bool mu_group_follows(const mu_grouping *grouping, const json_t *group, const char *leader,
+                      const char *key)
+{
+    const char *name = mu_json_get_text(group, "name");
+    if (strcmp(name, leader) == 0)
+        return true;
+    if (strcmp(mu_json_get_text(group, "optimizer"), leader) != 0)
+        return false;
+    if (strcmp(name, "no_decay") == 0)
+        return strcmp(key, "weight_decay") != 0;
+    const json_t *given = mu_groups_find(grouping->custom, name),
+                 *own = json_object_get(given, key);
+    return given && (!own || json_is_null(own));
+}

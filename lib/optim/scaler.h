@@ -1,0 +1,23 @@
+/* The dynamic loss scale of fp16 runs, by DeepSpeed's rules. */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+typedef struct {
+    int64_t initial_scale_power, window, hysteresis;
+    double min;
+} mu_scaler_config;
+
+typedef struct {
+    double scale;
+    int64_t clean_steps; /* since the last overflow or doubling */
+    int64_t hysteresis;  /* overflows that are left before the scale halves */
+} mu_scaler;
+
+mu_scaler mu_scaler_start(const mu_scaler_config *config);
+
+/* Whether a lower scale may yet cure an overflow. */
+bool mu_scaler_can_fall(const mu_scaler *scaler, const mu_scaler_config *config);
+
+void mu_scaler_update(mu_scaler *scaler, const mu_scaler_config *config, bool overflowed);

@@ -1,0 +1,16 @@
+#include "optim/schedule.h"
+
+#include <math.h>
+
+double mu_schedule_factor(const mu_schedule *schedule, int64_t update, int64_t steps)
+{
+    if (update < schedule->warmup_steps)
+        return (double)(update + 1) / (double)schedule->warmup_steps;
+    int64_t start =
+        schedule->kind == MU_WSD ? steps - schedule->decay_steps : schedule->warmup_steps;
+    if (schedule->kind == MU_CONSTANT || update < start)
+        return 1;
+    double progress = update < steps ? (double)(update - start) / (double)(steps - start) : 1;
+    double shape = schedule->kind == MU_COSINE ? (1 + cos(M_PI * progress)) / 2 : 1 - progress;
+    return schedule->final_fraction + (1 - schedule->final_fraction) * shape;
+}

@@ -1,0 +1,15 @@
+/* The learning rate's schedule. */
+#pragma once
+
+#include <stdint.h>
+
+typedef enum { MU_CONSTANT, MU_LINEAR, MU_COSINE, MU_WSD } mu_schedule_kind;
+
+typedef struct {
+    mu_schedule_kind kind;
+    int64_t warmup_steps, decay_steps;
+    double final_fraction;
+} mu_schedule;
+
+/* What each group's `lr` is multiplied by at an update (from 0), in a run of `steps`. */
+double mu_schedule_factor(const mu_schedule *schedule, int64_t update, int64_t steps);

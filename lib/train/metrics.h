@@ -1,0 +1,36 @@
+/*
+ * RUN_DIR/metrics.jsonl: a line per step, which reads as one run across restores. Lines that a
+ * restore cuts off go to metrics.abandoned.jsonl. A cut replaces the file, so an earlier owner that
+ * still has it open writes into nothing.
+ */
+#pragma once
+
+#include "base/file.h"
+#include "base/fs.h"
+
+#include <jansson.h>
+
+typedef struct {
+    const mu_fs *fs;
+    mu_path run_dir;
+    int file;      /* -1 until the first cut */
+    int64_t size;  /* of what is written */
+    char *pending; /* lines that a write failed on, or NULL */
+} mu_metrics;
+
+mu_metrics mu_metrics_at(const mu_fs *fs, const char *run_dir);
+void mu_metrics_close(mu_metrics *metrics);
+
+/*
+ * Keeps the steps up to `step`, and opens the file for appending. `line` receives that step's line
+ * as a new object, or NULL. With an `amended` line, that takes its place.
+ */
+bool mu_metrics_cut(mu_metrics *metrics, int64_t step, const json_t *amended, json_t **line,
+                    mu_error *error);
+
+/* After a failure the line is held, and the next append or flush tries again. */
+bool mu_metrics_append(mu_metrics *metrics, const json_t *line, mu_error *error);
+bool mu_metrics_flush(mu_metrics *metrics, mu_error *error);
+
+/* Makes what is written durable. Another thread may call this while lines are appended. */
+bool mu_metrics_sync(const mu_metrics *metrics, mu_error *error);

@@ -1,0 +1,82 @@
+/*
+ * A run as one rank sees it: its data, its folder and its trainer. This is the engine's top, which
+ * a program drives. Functions that can fail are collective, and fail alike on all ranks.
+ */
+#pragma once
+
+#include "train/metrics.h"
+#include "train/step.h"
+
+/* All of it outlives the run. */
+typedef struct {
+    const mu_config *config;
+    const char *run_dir;
+    const mu_fs *fs;
+    mu_comm *comm;
+    mu_device *device;
+    const char *build;
+    mu_size full; /* the size that a new run takes its defaults from */
+} mu_run_setup;
+
+typedef struct {
+    mu_run_setup setup;
+    mu_situation situation;
+    mu_data *train, *val;
+    mu_store store;
+    mu_trainer *trainer; /* NULL until a restore, and after one that broke off halfway */
+    int64_t sequence;    /* the highest that is in use */
+
+    mu_path source;     /* what the latest restore read; empty for a new run */
+    mu_path saved;      /* the newest checkpoint, or empty */
+    int64_t saved_step; /* its step, or -1 */
+
+    mu_metrics metrics;     /* on rank 0 */
+    mu_error metrics_fault; /* on rank 0: why the latest line is not yet written */
+    mu_error commit_veto;   /* the same, when the save that is under way began */
+    json_t *line;           /* the metrics of the latest step, or NULL */
+    double stalled;         /* seconds spent on saves since that step */
+} mu_run;
+
+/* Opens the data, and writes nothing. Close the run even if this fails. */
+bool mu_run_open(mu_run *run, const mu_run_setup *setup, mu_error *error);
+void mu_run_close(mu_run *run);
+
+/* Becomes the run's owner, and restores its newest good checkpoint, branches, or starts afresh. */
+bool mu_run_start(mu_run *run, mu_error *error);
+
+/* Makes the plan and the trainer that mu_run_start would, but allocates and writes nothing. */
+bool mu_run_rehearse(mu_run *run, mu_error *error);
+
+/*
+ * Goes on from a checkpoint, past the data of `skip_steps` steps, and commits that. A refusal
+ * leaves the run as it was; after any other failure it has no trainer. No save may be under way.
+ */
+bool mu_run_rewind(mu_run *run, const char *path, int64_t skip_steps, mu_error *error);
+
+/* Changes tuning keys and commits that, or leaves the run as it was. No save may be under way. */
+bool mu_run_retune(mu_run *run, json_t *changes, mu_error *error);
+
+static inline const mu_plan *mu_run_plan(const mu_run *run)
+{
+    return &run->trainer->plan;
+}
+
+/* Whether the run has come to `step`, with any validation that is due there. */
+bool mu_run_reached(const mu_run *run, int64_t step);
+
+/* Fails with MU_DIVERGED after `train.max_skipped` skipped steps. */
+bool mu_run_check_health(const mu_run *run, mu_error *error);
+
+/* Whether the present step is due a validation that it has not had. No save may be under way then.
+ */
+bool mu_run_owes_validation(const mu_run *run);
+
+/* Takes a step, or makes up for a validation that was interrupted. Leaves the metrics in `line`. */
+mu_outcome mu_run_advance(mu_run *run, mu_watch watch, mu_error *error);
+
+/* A save as in checkpoint/saver.h, whose result is in the trainer's saver. */
+void mu_run_begin_save(mu_run *run, bool pin);
+bool mu_run_advance_save(mu_run *run);
+
+/* A whole save. */
+bool mu_run_save(mu_run *run, mu_error *error);

@@ -1,0 +1,56 @@
+/* The keys of a run config, apart from the model and the optimizer groups. */
+#pragma once
+
+#include "base/dtype.h"
+#include "base/keys.h"
+#include "checkpoint/store.h"
+#include "optim/scaler.h"
+#include "optim/schedule.h"
+
+/* What "auto" binds to, until a plan settles it. */
+#define MU_AUTO_DTYPE MU_DTYPES
+
+typedef enum { MU_STATE_NATIVE, MU_STATE_FP32 } mu_state_dtype;
+
+typedef struct {
+    const char *run_dir, *device;
+    int64_t seed;
+    struct {
+        json_t *train, *val;
+        int64_t seq_len;
+        bool shuffle;
+        int token_dtype;
+    } data;
+    struct {
+        int64_t steps, batch_size, micro_batch_size, zero_stage, sum_group, threads;
+        int64_t eval_every, eval_samples, max_skipped;
+        mu_dtype dtype;
+        double grad_clip;
+        bool recompute;
+    } train;
+    mu_dtype momentum_dtype;
+    mu_scaler_config loss_scale;
+    mu_schedule schedule;
+    struct {
+        int64_t every_steps;
+        double every_seconds;
+        mu_retention retention;
+        bool background;
+        mu_state_dtype state_dtype;
+    } checkpoint;
+    struct {
+        const char *from;
+        json_t *override;
+    } resume;
+} mu_settings;
+
+/* Names are paths, such as "train.steps". */
+extern const mu_key mu_setting_keys[];
+
+/* `values` are complete and canonical, and outlive the result. */
+mu_settings mu_settings_bind(json_t *values);
+
+/* What no single key's range can say. */
+bool mu_settings_check(const mu_settings *settings, mu_error *error);
+
+int64_t mu_settings_micro_batches(const mu_settings *settings);
