@@ -9,8 +9,8 @@ target_link_libraries(mu_base PUBLIC PkgConfig::JANSSON PkgConfig::XXHASH Thread
 add_subdirectory(data)
 add_subdirectory(device)
 
-add_library(mu_comm STATIC comm/comm.c)
-target_link_libraries(mu_comm PUBLIC mu_base)
+add_library(mu_comm STATIC comm/attach.c comm/check.c comm/comm.c comm/staging.c)
+target_link_libraries(mu_comm PUBLIC mu_device)
 
 add_library(mu_mpi STATIC comm/mpi.c)
 target_link_libraries(mu_mpi PUBLIC mu_comm PRIVATE MPI::MPI_C)

@@ -28,6 +28,13 @@ typedef struct {
     void (*post)(mu_comm *comm, mu_channel channel, mu_transfer transfer);
     void (*start)(mu_comm *comm, mu_channel channel);
     void (*wait)(mu_comm *comm, mu_channel channel);
+
+    /*
+     * Not collective, and neither waits. A rank whose GPU has failed tells all others, once, since
+     * their GPUs would wait for its transfers for ever.
+     */
+    void (*raise_alarm)(mu_comm *comm, const mu_error *cause);
+    bool (*hear_alarm)(mu_comm *comm, mu_error *cause);
 } mu_comm_ops;
 
 struct mu_comm {

@@ -6,6 +6,8 @@
 #include <mpi.h>
 #include <sched.h>
 
+enum { ALARM_TAG = MU_CHANNELS }; /* a transfer's tag is its channel */
+
 typedef struct {
     MPI_Request *requests;
     int count, capacity;
@@ -14,6 +16,7 @@ typedef struct {
 typedef struct {
     mu_comm comm;
     request_list channels[MU_CHANNELS];
+    mu_error alarm; /* stays until it is sent */
 } mpi_comm;
 
 static bool check(mu_comm *comm, int result, const char *call)
@@ -120,6 +123,28 @@ static void wait_for(mu_comm *comm, mu_channel channel)
     list->count = 0;
 }
 
+static void raise_alarm(mu_comm *comm, const mu_error *cause)
+{
+    mu_error *alarm = &((mpi_comm *)comm)->alarm;
+    mu_error_set(alarm, cause->code, "rank %d: %s", comm->rank, cause->text);
+    for (int peer = 0; peer < comm->ranks; peer++) {
+        MPI_Request request;
+        if (peer != comm->rank && CALL(comm, MPI_Isend, alarm, sizeof *alarm, MPI_BYTE, peer,
+                                       ALARM_TAG, MPI_COMM_WORLD, &request))
+            MPI_Request_free(&request);
+    }
+}
+
+static bool hear_alarm(mu_comm *comm, mu_error *cause)
+{
+    int found = 0;
+    MPI_Status status;
+    return CALL(comm, MPI_Iprobe, MPI_ANY_SOURCE, ALARM_TAG, MPI_COMM_WORLD, &found, &status) &&
+           found &&
+           CALL(comm, MPI_Recv, cause, sizeof *cause, MPI_BYTE, status.MPI_SOURCE, ALARM_TAG,
+                MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+}
+
 bool mu_mpi_launched(void)
 {
     return getenv("OMPI_COMM_WORLD_SIZE") || getenv("PMIX_RANK") || getenv("PMI_RANK");
@@ -144,7 +169,7 @@ static bool find_place(mu_comm *comm)
 
 mu_comm *mu_mpi_open(mu_error *error)
 {
-    static const mu_comm_ops ops = {sum, share, post, start, wait_for};
+    static const mu_comm_ops ops = {sum, share, post, start, wait_for, raise_alarm, hear_alarm};
     mpi_comm *self = mu_allocate(1, sizeof *self, error);
     if (!self)
         return NULL;

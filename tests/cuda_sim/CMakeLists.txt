@@ -32,16 +32,28 @@ target_link_libraries(cuda_sim_module PRIVATE mu_cuda_sources cuda_sim)
 set_target_properties(cuda_sim_module PROPERTIES
   PREFIX "" C_VISIBILITY_PRESET hidden CXX_VISIBILITY_PRESET hidden)
 
-function(add_sim_test name source)
-  cmake_parse_arguments(PARSE_ARGV 2 test "" "" LINK)
+function(add_sim_program name source)
   add_executable(cuda_sim_${name} ${source})
-  target_link_libraries(cuda_sim_${name} PRIVATE ${test_LINK} PkgConfig::CMOCKA)
+  target_link_libraries(cuda_sim_${name} PRIVATE ${ARGN} PkgConfig::CMOCKA)
   set_target_properties(cuda_sim_${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
-  add_dependencies(cuda_sim_${name} cuda_sim_module)
-  add_test(NAME cuda_sim.${name} COMMAND cuda_sim_${name})
-  set_tests_properties(cuda_sim.${name} PROPERTIES LABELS cuda_sim TIMEOUT 300
-    ENVIRONMENT MUOND_CUDA_MODULE=$<TARGET_FILE:cuda_sim_module>)
 endfunction()
 
-add_sim_test(operations operations.c LINK mu_backends)
-add_sim_test(mistakes mistakes.cu LINK cuda_sim)
+function(add_sim_test name)
+  set(environment MUOND_CUDA_MODULE=$<TARGET_FILE:cuda_sim_module>
+      OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1)
+  add_test(NAME cuda_sim.${name} COMMAND ${ARGN})
+  set_tests_properties(cuda_sim.${name} PROPERTIES LABELS cuda_sim TIMEOUT 300 ENVIRONMENT "${environment}")
+endfunction()
+
+add_sim_program(mistakes mistakes.cu cuda_sim)
+add_sim_test(mistakes cuda_sim_mistakes)
+
+add_sim_program(operations operations.c mu_backends)
+add_sim_test(operations cuda_sim_operations)
+
+add_sim_program(exchanges exchanges.c mu_backends mu_mpi)
+foreach(name through_nccl on_a_shared_card with_a_shared_card_hidden with_a_rank_that_cannot_join
+        of_different_sizes without_the_wait that_nobody_answers)
+  add_sim_test(exchanges_${name} mpirun -np 3 --oversubscribe --bind-to none --mca pml ob1
+    --mca btl self,vader $<TARGET_FILE:cuda_sim_exchanges> ${name})
+endforeach()

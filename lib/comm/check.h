@@ -1,0 +1,7 @@
+/* The self-test of exchanges: every rank sends known numbers to every other, on all channels. */
+#pragma once
+
+#include "comm/comm.h"
+
+/* Collective. A `thorough` one moves megabytes, and a short one kilobytes. */
+bool mu_comm_check(mu_comm *comm, mu_device *device, bool thorough, mu_error *error);
