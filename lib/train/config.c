@@ -28,7 +28,8 @@ static bool assign(json_t *config, const char *assignment, mu_error *error)
         json_t *section = json_object_get(config, name);
         if (!section || json_is_null(section))
             json_object_set_new(config, name, json_object());
-        if (!json_is_object(config = json_object_get(config, name)))
+        config = json_object_get(config, name);
+        if (!json_is_object(config))
             return mu_fail(error, MU_CONFIG, "--set %s: \"%s\" has no keys; set it as a whole",
                            assignment, name);
     }

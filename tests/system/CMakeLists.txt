@@ -1,0 +1,11 @@
+# Each test_*.py is one CTest test. Debian's Python has the packages that scripts/install-deps adds.
+find_program(SYSTEM_PYTHON python3 PATHS /usr/bin NO_DEFAULT_PATH)
+find_program(SYSTEM_PYTHON python3 REQUIRED)
+
+file(GLOB system_tests CONFIGURE_DEPENDS test_*.py)
+foreach(path ${system_tests})
+  string(REGEX REPLACE ".*/test_(.*)\\.py" "system.\\1" name ${path})
+  add_test(NAME ${name} COMMAND ${SYSTEM_PYTHON} -m pytest -q -rs -p no:cacheprovider ${path})
+  set_tests_properties(${name} PROPERTIES LABELS system TIMEOUT 600
+    ENVIRONMENT "MUOND_BIN=${CMAKE_RUNTIME_OUTPUT_DIRECTORY};PYTHONDONTWRITEBYTECODE=1")
+endforeach()
