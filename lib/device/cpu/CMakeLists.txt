@@ -2,14 +2,14 @@ find_path(DNNL_INCLUDE_DIR dnnl.h REQUIRED)
 find_library(DNNL_LIBRARY dnnl REQUIRED)
 find_library(GOMP_LIBRARY NAMES gomp libgomp.so.1 REQUIRED) # the one that oneDNN uses
 
-add_library(mu_cpu STATIC cpu.c)
+add_library(mu_cpu STATIC cpu.c library.c)
+target_include_directories(mu_cpu SYSTEM PRIVATE ${DNNL_INCLUDE_DIR})
 target_link_libraries(mu_cpu PUBLIC mu_device PRIVATE ${DNNL_LIBRARY} ${GOMP_LIBRARY})
 
 function(add_instruction_set name)
   add_library(mu_cpu_${name} OBJECT attention.c elementwise.c layers.c multiply.c norm.c optimizer.c)
   target_compile_definitions(mu_cpu_${name} PRIVATE MU_CPU_SET=${name})
   target_compile_options(mu_cpu_${name} PRIVATE -O3 -Wno-psabi ${ARGN})
-  target_include_directories(mu_cpu_${name} SYSTEM PRIVATE ${DNNL_INCLUDE_DIR})
   target_link_libraries(mu_cpu_${name} PRIVATE mu_base)
   target_sources(mu_cpu PRIVATE $<TARGET_OBJECTS:mu_cpu_${name}>)
 endfunction()

@@ -8,8 +8,8 @@
 #include <stdatomic.h>
 
 enum {
-    MU_CPU_GRAIN = 16384,           /* elements that are worth a task of their own */
-    MU_CPU_SCRATCH = 3 * 512 * 512, /* floats per thread, for widened tiles of a product */
+    MU_CPU_GRAIN = 16384,         /* elements that are worth a task of their own */
+    MU_CPU_SCRATCH = 1024 * 1024, /* floats per thread, for copies of a product's blocks */
 };
 
 typedef struct mu_cpu mu_cpu;
@@ -17,6 +17,7 @@ struct mu_cpu {
     mu_device device;
     mu_device_ops ops;
     int threads;
+    bool multiplies_bf16;
     mu_pool *pool;  /* NULL in the view that a for_each job gets, which stays on its thread */
     int thread;     /* of such a view */
     float *scratch; /* [threads, MU_CPU_SCRATCH] */

@@ -2,6 +2,7 @@
 
 #include "base/host.h"
 #include "device/cpu/backend.h"
+#include "device/cpu/library.h"
 
 #include <sys/mman.h>
 
@@ -101,6 +102,7 @@ static void run_job(void *context, int64_t index, int thread)
     mu_cpu *cpu = jobs->cpu;
     mu_cpu view = {.device = cpu->device,
                    .threads = cpu->threads,
+                   .multiplies_bf16 = cpu->multiplies_bf16,
                    .thread = thread,
                    .scratch = cpu->scratch,
                    .root = cpu};
@@ -195,11 +197,14 @@ mu_device *mu_cpu_open(const char *instruction_set_name, int threads, mu_error *
     for (int i = 0; set->installers[i]; i++)
         set->installers[i](&cpu->ops);
     cpu->threads = threads;
+    /* The lesser instruction sets act as on a processor that has no more, so that tests reach that.
+     */
+    cpu->multiplies_bf16 = set == supported_set(0) && mu_library_multiplies_bf16();
     cpu->root = cpu;
     cpu->device = (mu_device){
         .ops = &cpu->ops,
         .name = mu_text_of("cpu"),
-        .kind = mu_text_of("cpu %s", set->name),
+        .kind = mu_text_of("cpu %s, %s", set->name, mu_library_kind().text),
         .is_host = true,
         .lanes = threads,
         .logit_rows = 256,

@@ -1,164 +1,183 @@
 /*
- * Matrix products. oneDNN's own threading would make the bits depend on the thread count, so the
- * result is cut into tiles by its shape alone, and oneDNN computes each on one thread. Operands in
- * 16 bits are widened tile by tile.
+ * Matrix products. The library's own threading would make the bits depend on the thread count, so
+ * the result is cut into tiles by its shape alone, and the library computes each on one thread.
+ *
+ * It is fastest on floats with `b` not transposed, and a block of `b` that stays in the
+ * second-level cache. So the terms are taken in blocks, which are widened and transposed as needed.
+ * Only bf16 on a processor that multiplies it goes to the library as it is.
  */
-#include "device/cpu/vector.h"
-
-#include <dnnl.h>
-#include <omp.h>
+#include "device/cpu/block.h"
+#include "device/cpu/library.h"
 
 enum {
-    LARGEST_TILE = 512,
-    SMALLEST_TILE = 64,
-    LEAST_TILES = 4,
-    SYMMETRIC_STRIP = 64,
+    LARGEST_SIDE = 576,
+    LARGEST_AREA = 256 * 288,
+    DEPTH = 256,    /* the most terms in a block */
+    ALIGNMENT = 16, /* of the edges of tiles and blocks */
+    SYMMETRIC_COLUMNS = 96,
+    PITCH = LARGEST_SIDE + ALIGNMENT,
 };
 
-_Static_assert(3 * LARGEST_TILE * LARGEST_TILE <= MU_CPU_SCRATCH, "three tiles fit the scratch");
+typedef struct {
+    float sums[LARGEST_SIDE * PITCH], a[LARGEST_SIDE * PITCH], b[DEPTH * PITCH];
+} scratch;
+
+_Static_assert(sizeof(scratch) <= MU_CPU_SCRATCH * sizeof(float), "the scratch is large enough");
+_Static_assert(LARGEST_SIDE % SYMMETRIC_COLUMNS == 0, "the diagonal stays within one tile's rows");
 
 typedef struct {
     mu_product product;
     mu_cpu *cpu;
-    int64_t tile_rows, tile_columns;
-    int64_t across; /* tiles in a row of tiles */
+    bool native; /* the library takes the operands as they are */
+    int64_t tile_rows, tile_columns, depth;
 } tiling;
-
-/* A rectangle of a row-major array. */
-typedef struct {
-    mu_buffer corner;
-    int64_t stride, rows, columns;
-} block;
 
 static block block_of(mu_matrix matrix, mu_range rows, mu_range columns)
 {
-    mu_range down = matrix.transposed ? columns : rows, along = matrix.transposed ? rows : columns;
-    return (block){mu_buffer_at(matrix.buffer, down.first * matrix.stride + along.first),
-                   matrix.stride, down.count, along.count};
+    block whole = {matrix.buffer, matrix.stride};
+    return matrix.transposed ? block_within(whole, columns, rows)
+                             : block_within(whole, rows, columns);
 }
 
-static void copy_block(block to, block from)
+/* An odd number of cache lines between the rows spreads them over the cache's sets. */
+static block in_scratch(float *room, int64_t rows, int64_t columns)
 {
-    for (int64_t row = 0; row < from.rows; row++)
-        copy_row(mu_buffer_at(to.corner, row * to.stride),
-                 mu_buffer_at(from.corner, row * from.stride), from.columns);
+    return (block){floats(room), (mu_divide_up(columns, 16) | 1) * 16, rows, columns};
 }
 
-/* Where the block's fp32 form lives: in place, or in `scratch`. */
-static block fp32_place(block original, float *scratch)
+/* Part of an operand, in the form that the library is to get. */
+static mu_matrix operand(const tiling *tiles, mu_matrix matrix, mu_range rows, mu_range columns,
+                         bool straightens, float *room)
 {
-    if (original.corner.dtype == MU_FP32)
-        return original;
-    return (block){floats(scratch), original.columns, original.rows, original.columns};
+    block part = block_of(matrix, rows, columns), copy = part;
+    if (!tiles->native && matrix.transposed && straightens) {
+        transpose_block(copy = in_scratch(room, rows.count, columns.count), part);
+        matrix.transposed = false;
+    } else if (!tiles->native && matrix.buffer.dtype != MU_FP32) {
+        copy_block(copy = in_scratch(room, part.rows, part.columns), part);
+    }
+    return (mu_matrix){copy.corner, copy.stride, matrix.transposed};
 }
 
-static block widened(block original, float *scratch)
+/* Leaves out, in steps, what lies above the diagonal of a tile whose corner is on it. */
+static bool multiply_staircase(mu_library_product rest)
 {
-    block wide = fp32_place(original, scratch);
-    if (wide.corner.data != original.corner.data)
-        copy_block(wide, original);
-    return wide;
+    mu_library_product step = rest;
+    for (step.m = step.n = ALIGNMENT; step.n < rest.n; step.n += ALIGNMENT) {
+        if (!mu_library_multiply(&step))
+            return false;
+        step.a.buffer =
+            mu_buffer_at(step.a.buffer, step.m * (step.a.transposed ? 1 : step.a.stride));
+        step.out.buffer = mu_buffer_at(step.out.buffer, step.m * step.out.stride);
+        rest.m -= step.m;
+    }
+    step.m = rest.m;
+    step.n = rest.n;
+    return mu_library_multiply(&step);
 }
 
-static void multiply_tile(const tiling *tiles, mu_range rows, mu_range columns, int thread)
+/* Copies a tile's part of the lower triangle to the upper one. */
+static void mirror(mu_matrix result, mu_range rows, mu_range columns)
+{
+    if (rows.first > columns.first) {
+        transpose_block(block_of(result, columns, rows), block_of(result, rows, columns));
+        return;
+    }
+    EACH_VECTOR (at, n, columns.count) {
+        mu_range square = {columns.first + at, n};
+        mu_range below = {square.first + n, rows.count - at - n};
+        vector flipped[LANES] = {0};
+        block diagonal = block_of(result, square, square);
+        transpose_block((block){floats((float *)flipped), LANES}, diagonal);
+        for (int64_t i = 0; i < n; i++)
+            store(diagonal.corner, i * result.stride, n,
+                  choose(lane_numbers() > (float)i, flipped[i],
+                         load(diagonal.corner, i * result.stride, n)));
+        transpose_block(block_of(result, square, below), block_of(result, below, square));
+    }
+}
+
+static void multiply_tile(const tiling *tiles, mu_range rows, mu_range columns, scratch *own)
 {
     const mu_product *p = &tiles->product;
-    const int64_t tile_size = (int64_t)LARGEST_TILE * LARGEST_TILE;
-    float *scratch = tiles->cpu->scratch + (int64_t)thread * MU_CPU_SCRATCH;
-    block out = block_of((mu_matrix){p->out, p->n, false}, rows, columns);
-    block sums = fp32_place(out, scratch);
-    float beta = 0;
+    block out = block_of((mu_matrix){p->out, p->n}, rows, columns);
+    block sums = p->out.dtype == MU_FP32 ? out : in_scratch(own->sums, out.rows, out.columns);
+    mu_library_product part = {rows.count, columns.count, .out = {sums.corner, sums.stride},
+                               .alpha = p->alpha};
     if (p->addend.data) {
-        block addend = block_of((mu_matrix){p->addend, p->n, false}, rows, columns);
+        block addend = block_of((mu_matrix){p->addend, p->n}, rows, columns);
         if (addend.corner.data != sums.corner.data)
             copy_block(sums, addend);
-        beta = p->beta;
+        part.beta = p->beta;
     }
-    int64_t depth = p->a.buffer.dtype == MU_FP32 ? p->k : LARGEST_TILE;
-    omp_set_num_threads(1);
-    for (int64_t first = 0; first < p->k; first += depth) {
-        mu_range terms = {first, mu_min(depth, p->k - first)};
-        block a = widened(block_of(p->a, rows, terms), scratch + tile_size);
-        block b = widened(block_of(p->b, terms, columns), scratch + 2 * tile_size);
-        if (dnnl_sgemm(p->a.transposed ? 'T' : 'N', p->b.transposed ? 'T' : 'N', rows.count,
-                       columns.count, terms.count, p->alpha, a.corner.data, a.stride, b.corner.data,
-                       b.stride, beta, sums.corner.data, sums.stride) != dnnl_success)
+    bool staircase = p->symmetric && rows.first == columns.first && !tiles->native;
+    for (int64_t first = 0; first < p->k; first += tiles->depth) {
+        mu_range terms = {first, part.k = mu_min(tiles->depth, p->k - first)};
+        part.a = operand(tiles, p->a, rows, terms, false, own->a);
+        part.b = operand(tiles, p->b, terms, columns, true, own->b);
+        if (!(staircase ? multiply_staircase(part) : mu_library_multiply(&part)))
             atomic_store(&tiles->cpu->root->product_failed, true);
-        beta = 1;
+        part.beta = 1;
     }
     if (sums.corner.data != out.corner.data)
         copy_block(out, sums);
+    if (p->symmetric)
+        mirror((mu_matrix){p->out, p->n}, rows, columns);
 }
 
-static void general_task(const void *arguments, mu_range task, int thread)
+/* Tiles go down each column in turn, so that a triangle's longest come first. */
+static void tile_task(const void *arguments, mu_range task, int thread)
 {
     const tiling *tiles = arguments;
-    multiply_tile(
-        tiles, mu_range_piece(tiles->product.m, tiles->tile_rows, task.first / tiles->across),
-        mu_range_piece(tiles->product.n, tiles->tile_columns, task.first % tiles->across), thread);
+    const mu_product *p = &tiles->product;
+    int64_t down = mu_divide_up(p->m, tiles->tile_rows);
+    mu_range rows = mu_range_piece(p->m, tiles->tile_rows, task.first % down);
+    mu_range columns = mu_range_piece(p->n, tiles->tile_columns, task.first / down);
+    if (p->symmetric)
+        rows = mu_range_overlap(rows, (mu_range){columns.first, p->m});
+    if (rows.count > 0)
+        multiply_tile(tiles, rows, columns,
+                      (scratch *)(tiles->cpu->scratch + (int64_t)thread * MU_CPU_SCRATCH));
 }
 
-/* Copies the lower triangle's part of some rows to the upper triangle. */
-static void mirror(mu_buffer matrix, int64_t size, mu_range rows)
+static int64_t side(int64_t size, int64_t parts)
 {
-    EACH_VECTOR (down, height, rows.count) {
-        int64_t top = rows.first + down;
-        for (int64_t left = 0; left <= top; left += LANES) {
-            int64_t width = mu_min(LANES, size - left);
-            vector square[LANES] = {0};
-            for (int64_t i = 0; i < height; i++)
-                square[i] = load(matrix, (top + i) * size + left, width);
-            transpose(square);
-            for (int64_t i = 0; i < width; i++) {
-                int64_t at = (left + i) * size + top;
-                if (left == top)
-                    square[i] =
-                        choose(lane_numbers() > (float)i, square[i], load(matrix, at, height));
-                store(matrix, at, height, square[i]);
-            }
-        }
+    return mu_round_up(mu_divide_up(size, parts), ALIGNMENT);
+}
+
+/*
+ * A large tile reads less memory for its arithmetic, and many tiles keep the threads even. A tile
+ * that transposes its own part of `b` is better tall.
+ */
+static void cut_tiles(tiling *tiles)
+{
+    enum { WORTH_TWO = 2 * 64 * 64, WORTH_FOUR = 2 * 128 * 128 };
+    const mu_product *p = &tiles->product;
+    int64_t down = mu_divide_up(p->m, LARGEST_SIDE), across = mu_divide_up(p->n, LARGEST_SIDE);
+    for (;;) {
+        int64_t count = down * across, area = p->m * p->n / count;
+        bool enough = count % 2 ? area < WORTH_TWO : count >= 4 || area < WORTH_FOUR;
+        if (enough && area <= LARGEST_AREA)
+            break;
+        bool tall = p->m / down >= p->n / across * (p->b.transposed ? 2 : 1);
+        *(tall ? &down : &across) += 1;
     }
-}
-
-/* One strip of rows, up to the diagonal. The longest strips go first, to even out the threads. */
-static void symmetric_task(const void *arguments, mu_range task, int thread)
-{
-    const tiling *tiles = arguments;
-    int64_t size = tiles->product.m;
-    mu_range rows = mu_range_piece(size, tiles->tile_rows,
-                                   mu_divide_up(size, tiles->tile_rows) - 1 - task.first);
-    int64_t width = rows.first + rows.count;
-    for (int64_t index = 0; index * LARGEST_TILE < width; index++)
-        multiply_tile(tiles, rows, mu_range_piece(width, LARGEST_TILE, index), thread);
-    mirror(tiles->product.out, size, rows);
-}
-
-static int64_t tile_side(int64_t size, int64_t parts)
-{
-    return mu_round_up(mu_divide_up(size, parts), 16);
+    tiles->tile_rows = side(p->m, down);
+    tiles->tile_columns = side(p->n, across);
 }
 
 static void multiply(mu_device *device, const mu_product *product)
 {
-    tiling tiles = {.product = *product, .cpu = (mu_cpu *)device};
-    if (product->symmetric) {
-        tiles.tile_rows = mu_min(mu_max(SYMMETRIC_STRIP, tile_side(product->m, 8)), LARGEST_TILE);
-        mu_cpu_run(device, mu_divide_up(product->m, tiles.tile_rows), 1, symmetric_task, &tiles);
-        return;
-    }
-    int64_t down = mu_divide_up(product->m, LARGEST_TILE),
-            across = mu_divide_up(product->n, LARGEST_TILE);
-    while (down * across < LEAST_TILES || down * across % 2) {
-        bool tall = product->m / down >= product->n / across;
-        if ((tall ? product->m / (down + 1) : product->n / (across + 1)) < SMALLEST_TILE)
-            break;
-        *(tall ? &down : &across) += 1;
-    }
-    tiles.tile_rows = tile_side(product->m, down);
-    tiles.tile_columns = tile_side(product->n, across);
-    tiles.across = mu_divide_up(product->n, tiles.tile_columns);
-    mu_cpu_run(device, mu_divide_up(product->m, tiles.tile_rows) * tiles.across, 1, general_task,
-               &tiles);
+    mu_cpu *cpu = (mu_cpu *)device;
+    tiling tiles = {*product, cpu, cpu->multiplies_bf16 && product->a.buffer.dtype == MU_BF16,
+                    LARGEST_SIDE, SYMMETRIC_COLUMNS};
+    tiles.depth = tiles.native ? product->k : side(product->k, mu_divide_up(product->k, DEPTH));
+    if (!product->symmetric)
+        cut_tiles(&tiles);
+    mu_cpu_run(device,
+               mu_divide_up(product->m, tiles.tile_rows) *
+                   mu_divide_up(product->n, tiles.tile_columns),
+               1, tile_task, &tiles);
 }
 
 void MU_CPU_INSTALL(multiply)(mu_device_ops *ops)
