@@ -1,11 +1,12 @@
 /*
  * Causal attention in tiles that stay in the first-level cache, after FlashAttention.
  *
- * A task is one head of one sample. It takes TILE queries at a time, one per vector lane, so that
- * softmax needs no sums across lanes, and walks only the keys that they can see. Scores are kept
- * in base 2. Everything is padded with zeros to whole tiles, in fp32, in the thread's scratch.
+ * A task is one head of one sample, or every other tile of it. It takes TILE queries at a time, one
+ * per vector lane, so that softmax needs no sums across lanes, and walks only the keys that they
+ * can see. Scores are kept in base 2. Everything is padded with zeros to whole tiles, in fp32, in
+ * the thread's scratch.
  */
-#include "device/cpu/vector.h"
+#include "device/cpu/block.h"
 
 #include <math.h>
 
@@ -13,6 +14,8 @@ enum {
     TILE = 2 * LANES,
     KEY_BLOCK = 64,
     STRIP = LANES == 16 ? 8 : 4, /* rows of a product whose sums fit the registers */
+    ENOUGH_HEADS = 16,
+    LONG_HEAD = 512,
 };
 
 /* A value for each query of a tile. */
@@ -20,21 +23,27 @@ typedef struct {
     vector half[2];
 } tile_row;
 
+/* Keys that a tile meets together. The queries of the halves before `from_half` see none. */
+typedef struct {
+    int64_t first, count, from_half;
+} key_block;
+
 typedef struct {
     mu_attention attention;
     mu_buffer qkv_gradient, out_gradient;
     int64_t length, depth; /* seq_len and head_dim, padded */
+    int64_t parts, tasks;  /* `parts` tasks share a head */
     int64_t qkv_stride, out_stride;
     float *threads;  /* each thread's scratch */
-    float *partials; /* [samples, heads, 2, length, depth]: each head's share of dK and dV */
+    float *partials; /* [tasks, 2, length, depth]: each task's share of dK and dV */
 } problem;
 
 /* One head's part of the problem, and the scratch of the thread that works on it. */
 typedef struct {
     int64_t q_at, out_at;
     float *log_sums;
-    float *keys, *values;                     /* [length, depth] */
-    float *queries, *incoming;                /* [TILE, depth]; `incoming` is out's gradient */
+    float *keys, *values;      /* [length, depth]; the keys carry the scores' scale */
+    float *queries, *incoming; /* [TILE, depth]; `incoming` is out's gradient */
     tile_row *queries_t, *incoming_t, *sum_t; /* [depth] */
     tile_row *scores, *score_gradients;       /* [KEY_BLOCK] */
 } head;
@@ -44,6 +53,12 @@ static int64_t thread_floats(const problem *p)
     return (2 * p->length + (int64_t)5 * TILE) * p->depth + (int64_t)2 * KEY_BLOCK * TILE;
 }
 
+/* A few long heads would leave threads idle. */
+static int64_t parts_of(mu_attention_shape shape)
+{
+    return shape.samples * shape.heads < ENOUGH_HEADS && shape.seq_len >= LONG_HEAD ? 2 : 1;
+}
+
 static problem describe(const mu_device *device, const mu_attention *attention)
 {
     mu_attention_shape shape = attention->shape;
@@ -51,6 +66,8 @@ static problem describe(const mu_device *device, const mu_attention *attention)
         .attention = *attention,
         .length = mu_round_up(shape.seq_len, TILE),
         .depth = mu_round_up(shape.head_dim, TILE),
+        .parts = parts_of(shape),
+        .tasks = shape.samples * shape.heads * parts_of(shape),
         .qkv_stride = (shape.heads + 2 * shape.kv_heads) * shape.head_dim,
         .out_stride = shape.heads * shape.head_dim,
         .threads = attention->workspace,
@@ -60,123 +77,148 @@ static problem describe(const mu_device *device, const mu_attention *attention)
     return p;
 }
 
+/* Enough for any fewer samples too, which may make more tasks. */
 static int64_t attention_workspace(const mu_device *device, mu_attention_shape shape)
 {
     problem p = describe(device, &(mu_attention){.shape = shape});
-    int64_t partials = shape.samples * shape.heads * 2 * p.length * p.depth;
-    return (thread_floats(&p) * ((const mu_cpu *)device)->threads + partials) *
+    int64_t tasks = mu_max(
+        p.tasks, shape.seq_len >= LONG_HEAD ? 2 * mu_min(p.tasks / p.parts, ENOUGH_HEADS) : 0);
+    return (thread_floats(&p) * ((const mu_cpu *)device)->threads +
+            tasks * 2 * p.length * p.depth) *
            (int64_t)sizeof(float);
 }
 
-/* out[i, 0:TILE] (+)= sum over j of a[i a_row + j a_step] b[j, 0:TILE], for whole strips of rows.
- */
-INLINE void product(float *out, int64_t out_stride, bool adds, const float *a, int64_t a_row,
-                    int64_t a_step, const float *b, int64_t b_stride, int64_t rows, int64_t terms)
+/* out[i] (+)= the sum over j of a[i a_row + j a_step] b[j], for whole strips of rows. */
+INLINE void product(vector *out, int64_t out_stride, bool adds, const float *a, int64_t a_row,
+                    int64_t a_step, const vector *b, int64_t b_stride, int64_t rows, int64_t terms,
+                    int from_half)
 {
     for (int64_t row = 0; row < rows; row += STRIP, a += STRIP * a_row, out += STRIP * out_stride) {
         vector sums[STRIP][2];
         UNROLLED
-        for (int64_t i = 0; i < STRIP; i++) {
-            sums[i][0] = adds ? ((vector *)(out + i * out_stride))[0] : splat(0);
-            sums[i][1] = adds ? ((vector *)(out + i * out_stride))[1] : splat(0);
-        }
+        for (int i = 0; i < 2 * STRIP; i++)
+            sums[i / 2][i % 2] = adds ? out[i / 2 * out_stride + i % 2] : splat(0);
         for (int64_t j = 0; j < terms; j++) {
-            const vector *right = (const vector *)(b + j * b_stride);
             UNROLLED
             for (int64_t i = 0; i < STRIP; i++) {
                 vector left = splat(a[i * a_row + j * a_step]);
-                sums[i][0] = fused(left, right[0], sums[i][0]);
-                sums[i][1] = fused(left, right[1], sums[i][1]);
+                UNROLLED
+                for (int half = from_half; half < 2; half++)
+                    sums[i][half] = fused(left, b[j * b_stride + half], sums[i][half]);
             }
         }
         UNROLLED
-        for (int64_t i = 0; i < STRIP; i++) {
-            ((vector *)(out + i * out_stride))[0] = sums[i][0];
-            ((vector *)(out + i * out_stride))[1] = sums[i][1];
+        for (int i = 0; i < 2 * STRIP; i++) {
+            if (i % 2 >= from_half)
+                out[i / 2 * out_stride + i % 2] = sums[i / 2][i % 2];
         }
     }
 }
 
 /* out[key] = the dot products of rows[key] with each column. */
 static void dot_rows(const problem *p, tile_row *out, const float *rows, const tile_row *columns,
-                     int64_t keys)
+                     key_block keys)
 {
-    product((float *)out, TILE, false, rows, p->depth, 1, (const float *)columns, TILE, keys,
-            p->attention.shape.head_dim);
+    int64_t terms = p->attention.shape.head_dim;
+    rows += keys.first * p->depth;
+    if (keys.from_half)
+        product(out->half, 2, false, rows, p->depth, 1, columns->half, 2, LANES, terms, 1);
+    else
+        product(out->half, 2, false, rows, p->depth, 1, columns->half, 2, keys.count, terms, 0);
 }
 
 /* Each column of `sums` += the rows, weighted by that query's weights. */
 static void mix_rows(const problem *p, tile_row *sums, const float *rows, const tile_row *weights,
-                     int64_t keys)
+                     key_block keys)
 {
-    product((float *)sums, TILE, true, rows, 1, p->depth, (const float *)weights, TILE,
-            p->attention.shape.head_dim, keys);
+    int64_t width = p->attention.shape.head_dim;
+    rows += keys.first * p->depth;
+    if (keys.from_half)
+        product(sums->half, 2, true, rows, 1, p->depth, weights->half, 2, width, keys.count, 1);
+    else
+        product(sums->half, 2, true, rows, 1, p->depth, weights->half, 2, width, keys.count, 0);
 }
 
 /* sums[key] += the tile's rows, weighted by that key's weights. */
 static void mix_queries(const problem *p, float *sums, const float *rows, const tile_row *weights,
-                        int64_t keys)
+                        key_block keys)
 {
+    int64_t skipped = keys.from_half * LANES, stride = p->depth / LANES;
     for (int64_t at = 0; at < p->depth; at += TILE)
-        product(sums + at, p->depth, true, (const float *)weights, TILE, 1, rows + at, p->depth,
-                keys, TILE);
+        product((vector *)(sums + keys.first * p->depth + at), stride, true,
+                (const float *)weights + skipped, TILE, 1,
+                (const vector *)(rows + skipped * p->depth + at), stride, keys.count,
+                TILE - skipped, 0);
 }
 
-/* Copies `rows` rows of one head to the top of padded[height, depth]. */
-static void pack(const problem *p, float *padded, int64_t height, mu_buffer from, int64_t stride,
-                 int64_t rows)
+/* The block from key `first` on; empty after the last that the tile sees. */
+static key_block keys_from(mu_range tile, int64_t first)
 {
-    int64_t width = p->attention.shape.head_dim;
-    if (rows < height || width < p->depth)
+    int64_t seen_by_both = tile.first + LANES;
+    if (first < seen_by_both)
+        return (key_block){first, mu_min(KEY_BLOCK, seen_by_both - first), 0};
+    return (key_block){first, tile.first + TILE - first, 1};
+}
+
+#define EACH_KEY_BLOCK(keys, tile)                              \
+    for (key_block keys = keys_from(tile, 0); (keys).count > 0; \
+         (keys) = keys_from(tile, (keys).first + (keys).count))
+
+/* Some rows of one head, which begins at `at`. */
+static block head_rows(const problem *p, mu_buffer buffer, int64_t at, int64_t stride,
+                       mu_range rows)
+{
+    return (block){mu_buffer_at(buffer, at + rows.first * stride), stride, rows.count,
+                   p->attention.shape.head_dim};
+}
+
+/* Copies `scale` times a block to the top of padded[height, depth]. */
+static void pack(const problem *p, float *padded, int64_t height, block from, float scale)
+{
+    if (from.rows < height || from.columns < p->depth)
         memset(padded, 0, (size_t)(height * p->depth) * sizeof(float));
-    for (int64_t row = 0; row < rows; row++)
-        copy_row(floats(padded + row * p->depth), mu_buffer_at(from, row * stride), width);
-}
-
-/* columns[depth] = `scale` times the transpose of rows[TILE, depth]. */
-static void to_columns(const problem *p, tile_row *columns, const float *rows, float scale)
-{
-    for (int64_t half = 0; half < 2; half++) {
-        for (int64_t at = 0; at < p->depth; at += LANES) {
-            vector square[LANES];
-            UNROLLED
-            for (int64_t i = 0; i < LANES; i++)
-                square[i] = *(const vector *)(rows + (half * LANES + i) * p->depth + at) * scale;
-            transpose(square);
-            UNROLLED
-            for (int64_t i = 0; i < LANES; i++)
-                columns[at + i].half[half] = square[i];
+    for (int64_t row = 0; row < from.rows; row++) {
+        EACH_VECTOR (at, n, from.columns) {
+            prefetch(from.corner,
+                     (row + TILE) * from.stride + at); /* too far for the processor to guess */
+            *(vector *)(padded + row * p->depth + at) =
+                scale * load(from.corner, row * from.stride + at, n);
         }
     }
 }
 
-/* Writes the first `rows` columns, each times its scale, as rows of one head. */
-static void from_columns(const problem *p, mu_buffer to, int64_t stride, int64_t rows,
-                         const tile_row *columns, tile_row scales)
+/* Takes a tile's block as rows[TILE, depth], and as columns[depth]. */
+static void take_tile(const problem *p, float *rows, tile_row *columns, block from)
 {
-    for (int64_t half = 0; half < 2; half++) {
-        EACH_VECTOR (at, n, p->attention.shape.head_dim) {
-            vector square[LANES];
-            UNROLLED
-            for (int64_t i = 0; i < LANES; i++)
-                square[i] = columns[at + i].half[half] * scales.half[half];
-            transpose(square);
-            for (int64_t i = 0; i < mu_min(LANES, rows - half * LANES); i++)
-                store(to, (half * LANES + i) * stride + at, n, square[i]);
-        }
-    }
+    pack(p, rows, TILE, from, 1);
+    transpose_block((block){floats((float *)columns), TILE},
+                    (block){floats(rows), p->depth, TILE, p->depth});
+}
+
+/* Writes the sums, each column times its scale, as the rows of `to`. */
+static void give_sums(const head *h, block to, tile_row scales)
+{
+    for (int64_t i = 0; i < 2 * to.columns; i++)
+        h->sum_t[i / 2].half[i % 2] *= scales.half[i % 2];
+    transpose_block(to, (block){floats((float *)h->sum_t), TILE, to.columns, to.rows});
+}
+
+static float score_scale(const problem *p)
+{
+    return 1 / sqrtf((float)p->attention.shape.head_dim);
 }
 
 static head begin_head(const problem *p, int64_t task, int thread)
 {
     mu_attention_shape shape = p->attention.shape;
-    int64_t first_row = task / shape.heads * shape.seq_len, index = task % shape.heads;
+    int64_t number = task / p->parts, index = number % shape.heads;
+    int64_t first_row = number / shape.heads * shape.seq_len;
     int64_t k_at = first_row * p->qkv_stride +
                    (shape.heads + index / (shape.heads / shape.kv_heads)) * shape.head_dim;
     head h = {
         .q_at = first_row * p->qkv_stride + index * shape.head_dim,
         .out_at = first_row * p->out_stride + index * shape.head_dim,
-        .log_sums = (float *)p->attention.log_sums.data + task * shape.seq_len,
+        .log_sums = (float *)p->attention.log_sums.data + number * shape.seq_len,
         .keys = p->threads + thread * thread_floats(p),
     };
     h.values = h.keys + p->length * p->depth;
@@ -187,54 +229,46 @@ static head begin_head(const problem *p, int64_t task, int thread)
     h.sum_t = h.incoming_t + p->depth;
     h.scores = h.sum_t + p->depth;
     h.score_gradients = h.scores + KEY_BLOCK;
-    mu_buffer keys = mu_buffer_at(p->attention.qkv, k_at);
-    pack(p, h.keys, p->length, keys, p->qkv_stride, shape.seq_len);
-    pack(p, h.values, p->length, mu_buffer_at(keys, shape.kv_heads * shape.head_dim), p->qkv_stride,
-         shape.seq_len);
+    block rows = head_rows(p, p->attention.qkv, k_at, p->qkv_stride, (mu_range){0, shape.seq_len});
+    pack(p, h.keys, p->length, rows, score_scale(p) * (float)M_LOG2E);
+    rows.corner = mu_buffer_at(rows.corner, shape.kv_heads * shape.head_dim);
+    pack(p, h.values, p->length, rows, 1);
     return h;
-}
-
-static float score_scale(const problem *p)
-{
-    return 1 / sqrtf((float)p->attention.shape.head_dim);
 }
 
 static void begin_tile(const problem *p, const head *h, mu_range tile)
 {
-    pack(p, h->queries, TILE, mu_buffer_at(p->attention.qkv, h->q_at + tile.first * p->qkv_stride),
-         p->qkv_stride, tile.count);
-    to_columns(p, h->queries_t, h->queries, score_scale(p) * (float)M_LOG2E);
+    take_tile(p, h->queries, h->queries_t,
+              head_rows(p, p->attention.qkv, h->q_at, p->qkv_stride, tile));
     memset(h->sum_t, 0, (size_t)p->depth * sizeof(tile_row));
 }
 
 /* The scores of a block of keys, with minus infinity where a key comes after the query. */
-static void score(const problem *p, const head *h, mu_range tile, mu_range keys)
+static void score(const problem *p, const head *h, mu_range tile, key_block keys)
 {
-    dot_rows(p, h->scores, h->keys + keys.first * p->depth, h->queries_t, keys.count);
-    for (int64_t key = tile.first - keys.first, ahead = 0; key < keys.count; key++, ahead++) {
-        for (int64_t half = 0; half < 2; half++) {
-            vector *scores = &h->scores[key].half[half];
-            *scores =
-                choose(lane_numbers() < (float)(ahead - half * LANES), splat(-INFINITY), *scores);
-        }
+    dot_rows(p, h->scores, h->keys, h->queries_t, keys);
+    int64_t diagonal = tile.first + keys.from_half * LANES - keys.first;
+    for (int64_t key = diagonal; key < keys.count; key++) {
+        vector *scores = &h->scores[key].half[keys.from_half];
+        *scores = choose(lane_numbers() < (float)(key - diagonal), splat(-INFINITY), *scores);
     }
 }
 
 /* Turns a block's scores into weights, and rescales what was summed under the previous peak. */
-static void soften(const problem *p, const head *h, int64_t keys, tile_row *peaks, tile_row *totals)
+static void soften(const problem *p, const head *h, key_block keys, tile_row *peaks,
+                   tile_row *totals)
 {
-    for (int half = 0; half < 2; half++) {
+    tile_row *scores = h->scores, *sums = h->sum_t;
+    int64_t width = p->attention.shape.head_dim;
+    for (int64_t half = keys.from_half; half < 2; half++) {
         vector peak = peaks->half[half], total = {0};
-        for (int64_t key = 0; key < keys; key += 2)
-            peak = larger(peak, larger(h->scores[key].half[half], h->scores[key + 1].half[half]));
-        for (int64_t key = 0; key < keys; key++) {
-            vector weight = power_of_two(h->scores[key].half[half] - peak);
-            h->scores[key].half[half] = weight;
-            total += weight;
-        }
+        for (int64_t key = 0; key < keys.count; key += 2)
+            peak = larger(peak, larger(scores[key].half[half], scores[key + 1].half[half]));
+        for (int64_t key = 0; key < keys.count; key++)
+            total += scores[key].half[half] = power_of_two(scores[key].half[half] - peak);
         vector shrink = power_of_two(peaks->half[half] - peak);
-        for (int64_t at = 0; at < p->attention.shape.head_dim; at++)
-            h->sum_t[at].half[half] *= shrink;
+        for (int64_t at = 0; keys.first > 0 && at < width; at++)
+            sums[at].half[half] *= shrink;
         totals->half[half] = fused(totals->half[half], shrink, total);
         peaks->half[half] = peak;
     }
@@ -244,111 +278,107 @@ static void forward_tile(const problem *p, const head *h, mu_range tile)
 {
     tile_row peaks = {{splat(-INFINITY), splat(-INFINITY)}}, totals = {0};
     begin_tile(p, h, tile);
-    for (int64_t first = 0; first < tile.first + TILE; first += KEY_BLOCK) {
-        mu_range keys = {first, mu_min(KEY_BLOCK, tile.first + TILE - first)};
+    EACH_KEY_BLOCK (keys, tile) {
         score(p, h, tile, keys);
-        soften(p, h, keys.count, &peaks, &totals);
-        mix_rows(p, h->sum_t, h->values + first * p->depth, h->scores, keys.count);
+        soften(p, h, keys, &peaks, &totals);
+        mix_rows(p, h->sum_t, h->values, h->scores, keys);
     }
-    from_columns(p, mu_buffer_at(p->attention.out, h->out_at + tile.first * p->out_stride),
-                 p->out_stride, tile.count, h->sum_t,
-                 (tile_row){{1 / totals.half[0], 1 / totals.half[1]}});
+    give_sums(h, head_rows(p, p->attention.out, h->out_at, p->out_stride, tile),
+              (tile_row){{1 / totals.half[0], 1 / totals.half[1]}});
     for (int64_t i = 0; i < tile.count; i++)
         h->log_sums[tile.first + i] =
             peaks.half[i / LANES][i % LANES] + log2f(totals.half[i / LANES][i % LANES]);
 }
 
-static void forward_head(const void *arguments, mu_range task, int thread)
+static void forward_task(const void *arguments, mu_range task, int thread)
 {
     const problem *p = arguments;
     head h = begin_head(p, task.first, thread);
-    for (int64_t index = 0; index < p->length / TILE; index++)
+    for (int64_t index = task.first % p->parts; index < p->length / TILE; index += p->parts)
         forward_tile(p, &h, mu_range_piece(p->attention.shape.seq_len, TILE, index));
 }
 
 static void attention(mu_device *device, const mu_attention *arguments)
 {
     problem p = describe(device, arguments);
-    mu_cpu_run(device, arguments->shape.samples * arguments->shape.heads, 1, forward_head, &p);
+    mu_cpu_run(device, p.tasks, 1, forward_task, &p);
 }
 
-/* Loads the tile's share of out's gradient. Returns each query's dot product of that with out. */
+/* Takes the tile's share of out's gradient. Returns each query's dot product of that with out. */
 static tile_row take_incoming(const problem *p, const head *h, mu_range tile)
 {
-    int64_t first = h->out_at + tile.first * p->out_stride;
-    pack(p, h->incoming, TILE, mu_buffer_at(p->out_gradient, first), p->out_stride, tile.count);
-    to_columns(p, h->incoming_t, h->incoming, 1);
     tile_row dots = {0};
-    for (int64_t i = 0; i < tile.count; i++) {
-        vector sum = {0};
-        EACH_VECTOR (at, n, p->attention.shape.head_dim)
-            sum = fused(load(p->attention.out, first + i * p->out_stride + at, n),
-                        *(vector *)(h->incoming + i * p->depth + at), sum);
-        dots.half[i / LANES][i % LANES] = lane_sum(sum);
+    take_tile(p, h->incoming, h->incoming_t,
+              head_rows(p, p->out_gradient, h->out_at, p->out_stride, tile));
+    take_tile(p, h->queries, h->queries_t,
+              head_rows(p, p->attention.out, h->out_at, p->out_stride, tile));
+    for (int64_t at = 0; at < p->depth; at++) {
+        for (int half = 0; half < 2; half++)
+            dots.half[half] =
+                fused(h->incoming_t[at].half[half], h->queries_t[at].half[half], dots.half[half]);
     }
     return dots;
 }
 
-/* With P the weights: dV += P' dO, dS = P (dO V' - dO.O) scale, dQ += dS K and dK += dS' Q. */
+/* With P the weights: dV += P' dO, dS = P (dO V' - dO.O), dQ += dS K and dK += dS' Q. */
 static void backward_tile(const problem *p, const head *h, mu_range tile, float *key_gradients,
                           float *value_gradients)
 {
     tile_row log_sums = {0}, dots = take_incoming(p, h, tile);
-    float scale = score_scale(p);
+    tile_row *scores = h->scores, *gradients = h->score_gradients;
     memcpy(&log_sums, h->log_sums + tile.first, (size_t)tile.count * sizeof(float));
     begin_tile(p, h, tile);
-    for (int64_t first = 0; first < tile.first + TILE; first += KEY_BLOCK) {
-        mu_range keys = {first, mu_min(KEY_BLOCK, tile.first + TILE - first)};
+    EACH_KEY_BLOCK (keys, tile) {
         score(p, h, tile, keys);
-        dot_rows(p, h->score_gradients, h->values + first * p->depth, h->incoming_t, keys.count);
-        for (int64_t key = 0; key < keys.count; key++) {
-            UNROLLED
-            for (int half = 0; half < 2; half++) {
-                vector *gradient = &h->score_gradients[key].half[half];
-                vector weight = power_of_two(h->scores[key].half[half] - log_sums.half[half]);
-                h->scores[key].half[half] = weight;
-                *gradient = weight * (*gradient - dots.half[half]) * scale;
+        dot_rows(p, gradients, h->values, h->incoming_t, keys);
+        for (int64_t half = keys.from_half; half < 2; half++) {
+            vector log_sum = log_sums.half[half], dot = dots.half[half];
+            for (int64_t key = 0; key < keys.count; key++) {
+                vector weight = power_of_two(scores[key].half[half] - log_sum);
+                scores[key].half[half] = weight;
+                gradients[key].half[half] = weight * (gradients[key].half[half] - dot);
             }
         }
-        mix_queries(p, value_gradients + first * p->depth, h->incoming, h->scores, keys.count);
-        mix_queries(p, key_gradients + first * p->depth, h->queries, h->score_gradients,
-                    keys.count);
-        mix_rows(p, h->sum_t, h->keys + first * p->depth, h->score_gradients, keys.count);
+        mix_queries(p, value_gradients, h->incoming, scores, keys);
+        mix_queries(p, key_gradients, h->queries, gradients, keys);
+        mix_rows(p, h->sum_t, h->keys, gradients, keys);
     }
-    from_columns(p, mu_buffer_at(p->qkv_gradient, h->q_at + tile.first * p->qkv_stride),
-                 p->qkv_stride, tile.count, h->sum_t, (tile_row){{splat(1), splat(1)}});
+    give_sums(h, head_rows(p, p->qkv_gradient, h->q_at, p->qkv_stride, tile),
+              (tile_row){{splat((float)M_LN2), splat((float)M_LN2)}});
 }
 
-static void backward_head(const void *arguments, mu_range task, int thread)
+static void backward_task(const void *arguments, mu_range task, int thread)
 {
     const problem *p = arguments;
     head h = begin_head(p, task.first, thread);
     int64_t size = p->length * p->depth;
     float *partial = p->partials + task.first * 2 * size;
     memset(partial, 0, (size_t)(2 * size) * sizeof(float));
-    for (int64_t index = 0; index < p->length / TILE; index++)
+    for (int64_t index = task.first % p->parts; index < p->length / TILE; index += p->parts)
         backward_tile(p, &h, mu_range_piece(p->attention.shape.seq_len, TILE, index), partial,
                       partial + size);
 }
 
-/* Adds up, in order, the shares of the heads that use each key and value. */
+/* Adds up, in order, the shares of the tasks that use each key and value. */
 static void add_partials(const void *arguments, mu_range rows, int thread)
 {
-    const problem *p = arguments;
-    mu_attention_shape shape = p->attention.shape;
-    int64_t size = p->length * p->depth, sharers = shape.heads / shape.kv_heads;
+    const problem p = *(const problem *)arguments;
+    mu_attention_shape shape = p.attention.shape;
+    int64_t size = p.length * p.depth, sharers = shape.heads / shape.kv_heads * p.parts;
     for (int64_t part = 0; part < 2 * shape.kv_heads; part++) { /* the keys, then the values */
-        int64_t first_head = part % shape.kv_heads * sharers, is_value = part / shape.kv_heads;
+        int64_t kv_head = part % shape.kv_heads, is_value = part / shape.kv_heads;
+        float scale = is_value ? 1 : score_scale(&p);
         for (int64_t row = rows.first; row < rows.first + rows.count; row++) {
-            int64_t task = row / shape.seq_len * shape.heads + first_head;
+            int64_t task = (row / shape.seq_len * shape.kv_heads + kv_head) * sharers;
             const float *shares =
-                p->partials + (2 * task + is_value) * size + row % shape.seq_len * p->depth;
+                p.partials + (2 * task + is_value) * size + row % shape.seq_len * p.depth;
             EACH_VECTOR (at, n, shape.head_dim) {
                 vector sum = {0};
                 for (int64_t i = 0; i < sharers; i++)
                     sum += *(const vector *)(shares + 2 * i * size + at);
-                store(p->qkv_gradient,
-                      row * p->qkv_stride + (shape.heads + part) * shape.head_dim + at, n, sum);
+                store(p.qkv_gradient,
+                      row * p.qkv_stride + (shape.heads + part) * shape.head_dim + at, n,
+                      sum * scale);
             }
         }
     }
@@ -361,7 +391,7 @@ static void attention_backward(mu_device *device, const mu_attention *arguments,
     problem p = describe(device, arguments);
     p.qkv_gradient = qkv_gradient;
     p.out_gradient = out_gradient;
-    mu_cpu_run(device, shape.samples * shape.heads, 1, backward_head, &p);
+    mu_cpu_run(device, p.tasks, 1, backward_task, &p);
     mu_cpu_run(device, shape.samples * shape.seq_len, mu_cpu_row_grain(p.out_stride), add_partials,
                &p);
 }

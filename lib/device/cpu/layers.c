@@ -122,10 +122,16 @@ static void swiglu_range(const void *arguments, mu_range rows, int thread)
     swiglu_arguments with = *(const swiglu_arguments *)arguments;
     for (int64_t row = rows.first; row < rows.first + rows.count; row++) {
         int64_t outs = row * with.width, gates = 2 * outs, ups = gates + with.width;
+        int64_t next = ups + with.width; /* the next row is fetched during this one */
         EACH_VECTOR (at, n, with.width) {
+            prefetch(with.gate_up, next + at);
+            prefetch(with.gate_up, next + with.width + at);
+            prefetch(with.out, outs + with.width + at);
             vector gate = load(with.gate_up, gates + at, n), up = load(with.gate_up, ups + at, n);
             vector opening = sigmoid(gate), silu = gate * opening;
             if (with.gradient.data) {
+                prefetch(with.gradient, next + at);
+                prefetch(with.gradient, next + with.width + at);
                 vector incoming = load(with.out, outs + at, n);
                 store(with.gradient, gates + at, n,
                       incoming * up * fused(silu, 1 - opening, opening));

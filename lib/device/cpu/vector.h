@@ -255,6 +255,12 @@ INLINE void store(mu_buffer to, int64_t at, int64_t n, vector value)
         store_tail(mu_buffer_at(to, at), n, value);
 }
 
+/* `at` may lie beyond the buffer. */
+INLINE void prefetch(mu_buffer from, int64_t at)
+{
+    __builtin_prefetch(mu_buffer_at(from, at).data);
+}
+
 INLINE mu_buffer floats(float *data)
 {
     return (mu_buffer){data, MU_FP32};

@@ -37,6 +37,11 @@ static void aligned_shapes(trial *t)
     check_attention(t, (mu_attention_shape){1, 128, 1, 1, 64}, 1, 2e-6);
 }
 
+static void a_long_head_that_several_tasks_share(trial *t)
+{
+    check_attention(t, (mu_attention_shape){1, 515, 1, 1, 2}, 1, 2e-6);
+}
+
 static void scores_beyond_the_range_of_exp(trial *t)
 {
     check_attention(t, (mu_attention_shape){1, 100, 2, 1, 16}, 8, 1e-4);
@@ -69,6 +74,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         TRIAL(odd_shapes),
         TRIAL(aligned_shapes),
+        TRIAL(a_long_head_that_several_tasks_share),
         TRIAL(scores_beyond_the_range_of_exp),
         TRIAL(rotation_both_ways),
     };
