@@ -195,12 +195,17 @@ static void take_tile(const problem *p, float *rows, tile_row *columns, block fr
                     (block){floats(rows), p->depth, TILE, p->depth});
 }
 
-/* Writes the sums, each column times its scale, as the rows of `to`. */
-static void give_sums(const head *h, block to, tile_row scales)
+/* Writes the sums, each column times its scale, as the rows of `to`. Uses up `queries`. */
+static void give_sums(const problem *p, const head *h, block to, tile_row scales)
 {
-    for (int64_t i = 0; i < 2 * to.columns; i++)
-        h->sum_t[i / 2].half[i % 2] *= scales.half[i % 2];
-    transpose_block(to, (block){floats((float *)h->sum_t), TILE, to.columns, to.rows});
+    block rows = {floats(h->queries), p->depth, to.rows, to.columns};
+    transpose_block(rows, (block){floats((float *)h->sum_t), TILE, p->depth, TILE});
+    for (int64_t row = 0; row < to.rows; row++) {
+        float scale = scales.half[row / LANES][row % LANES];
+        EACH_VECTOR (at, n, to.columns)
+            store(to.corner, row * to.stride + at, n,
+                  scale * load_whole(rows.corner, row * rows.stride + at));
+    }
 }
 
 static float score_scale(const problem *p)
@@ -283,14 +288,14 @@ static void forward_tile(const problem *p, const head *h, mu_range tile)
         soften(p, h, keys, &peaks, &totals);
         mix_rows(p, h->sum_t, h->values, h->scores, keys);
     }
-    give_sums(h, head_rows(p, p->attention.out, h->out_at, p->out_stride, tile),
+    give_sums(p, h, head_rows(p, p->attention.out, h->out_at, p->out_stride, tile),
               (tile_row){{1 / totals.half[0], 1 / totals.half[1]}});
     for (int64_t i = 0; i < tile.count; i++)
         h->log_sums[tile.first + i] =
             peaks.half[i / LANES][i % LANES] + log2f(totals.half[i / LANES][i % LANES]);
 }
 
-static void forward_task(const void *arguments, mu_range task, int thread)
+static void attention_task(const void *arguments, mu_range task, int thread)
 {
     const problem *p = arguments;
     head h = begin_head(p, task.first, thread);
@@ -301,7 +306,7 @@ static void forward_task(const void *arguments, mu_range task, int thread)
 static void attention(mu_device *device, const mu_attention *arguments)
 {
     problem p = describe(device, arguments);
-    mu_cpu_run(device, p.tasks, 1, forward_task, &p);
+    mu_cpu_run(device, p.tasks, 1, attention_task, &p);
 }
 
 /* Takes the tile's share of out's gradient. Returns each query's dot product of that with out. */
@@ -343,11 +348,11 @@ static void backward_tile(const problem *p, const head *h, mu_range tile, float 
         mix_queries(p, key_gradients, h->queries, gradients, keys);
         mix_rows(p, h->sum_t, h->keys, gradients, keys);
     }
-    give_sums(h, head_rows(p, p->qkv_gradient, h->q_at, p->qkv_stride, tile),
+    give_sums(p, h, head_rows(p, p->qkv_gradient, h->q_at, p->qkv_stride, tile),
               (tile_row){{splat((float)M_LN2), splat((float)M_LN2)}});
 }
 
-static void backward_task(const void *arguments, mu_range task, int thread)
+static void attention_backward_task(const void *arguments, mu_range task, int thread)
 {
     const problem *p = arguments;
     head h = begin_head(p, task.first, thread);
@@ -391,7 +396,7 @@ static void attention_backward(mu_device *device, const mu_attention *arguments,
     problem p = describe(device, arguments);
     p.qkv_gradient = qkv_gradient;
     p.out_gradient = out_gradient;
-    mu_cpu_run(device, p.tasks, 1, backward_task, &p);
+    mu_cpu_run(device, p.tasks, 1, attention_backward_task, &p);
     mu_cpu_run(device, shape.samples * shape.seq_len, mu_cpu_row_grain(p.out_stride), add_partials,
                &p);
 }

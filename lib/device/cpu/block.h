@@ -14,37 +14,52 @@ INLINE block block_within(block whole, mu_range rows, mu_range columns)
                    whole.stride, rows.count, columns.count};
 }
 
-static inline void copy_block(block to, block from)
+/* Out of line: each holds a loop per dtype, and copies of those make the build slow. */
+OUT_OF_LINE void copy_block(block to, block from)
 {
     for (int64_t row = 0; row < from.rows; row++)
         copy_row(mu_buffer_at(to.corner, row * to.stride),
                  mu_buffer_at(from.corner, row * from.stride), from.columns);
 }
 
-INLINE void transpose_square(block to, block from, int64_t top, int64_t left, int64_t height,
-                             int64_t width)
+/* `from` is at most LANES by LANES. */
+OUT_OF_LINE void transpose_small(block to, block from)
+{
+    vector square[LANES] = {0};
+    mu_buffer held = floats((float *)square);
+    copy_block((block){held, LANES}, from);
+    transpose(square);
+    copy_block(to, (block){held, LANES, from.columns, from.rows});
+}
+
+/* The usual case, in registers: a whole square, to floats. */
+INLINE void transpose_square(block to, block from, mu_dtype from_dtype)
 {
     vector square[LANES];
     UNROLLED
     for (int i = 0; i < LANES; i++)
-        square[i] =
-            i < height ? load(from.corner, (top + i) * from.stride + left, width) : splat(0);
+        square[i] = load_whole((mu_buffer){from.corner.data, from_dtype}, i * from.stride);
     transpose(square);
     UNROLLED
-    for (int i = 0; i < LANES; i++) {
-        if (i < width)
-            store(to.corner, (left + i) * to.stride + top, height, square[i]);
-    }
+    for (int i = 0; i < LANES; i++)
+        store_whole(floats(to.corner.data), i * to.stride, square[i]);
 }
 
-static inline void transpose_block(block to, block from)
+OUT_OF_LINE void transpose_block(block to, block from)
 {
     EACH_VECTOR (top, height, from.rows) {
         EACH_VECTOR (left, width, from.columns) {
-            if (height == LANES && width == LANES)
-                transpose_square(to, from, top, left, LANES, LANES);
+            mu_range rows = {top, height}, columns = {left, width};
+            block source = block_within(from, rows, columns);
+            block target = block_within(to, columns, rows);
+            if (height < LANES || width < LANES || to.corner.dtype != MU_FP32)
+                transpose_small(target, source);
+            else if (from.corner.dtype == MU_FP32)
+                transpose_square(target, source, MU_FP32);
+            else if (from.corner.dtype == MU_BF16)
+                transpose_square(target, source, MU_BF16);
             else
-                transpose_square(to, from, top, left, height, width);
+                transpose_square(target, source, MU_FP16);
         }
     }
 }

@@ -19,7 +19,7 @@ INLINE float inverse_rms(vector squares, mu_norm_shape shape)
     return 1 / sqrtf(lane_sum(squares) / (float)shape.width + shape.eps);
 }
 
-static void forward_range(const void *arguments, mu_range rows, int thread)
+static void norm_range(const void *arguments, mu_range rows, int thread)
 {
     norm_arguments with = *(const norm_arguments *)arguments;
     mu_norm_shape shape = with.shape;
@@ -43,8 +43,7 @@ static void norm(mu_device *device, mu_buffer out, mu_buffer in, mu_buffer weigh
                  mu_norm_shape shape)
 {
     norm_arguments with = {.shape = shape, .in = in, .weight = weight, .out = out};
-    mu_cpu_run(device, shape.rows, mu_cpu_row_grain(shape.groups * shape.width), forward_range,
-               &with);
+    mu_cpu_run(device, shape.rows, mu_cpu_row_grain(shape.groups * shape.width), norm_range, &with);
 }
 
 /* With s = 1 / rms(x) and g = w dy: dx = s g - s^3 mean(g x) x, and dw += s x dy. */
@@ -70,7 +69,7 @@ INLINE void backward_vector(const norm_arguments *with, int64_t start, mu_buffer
     }
 }
 
-static void backward_range(const void *arguments, mu_range rows, int thread)
+static void norm_backward_range(const void *arguments, mu_range rows, int thread)
 {
     norm_arguments with = *(const norm_arguments *)arguments;
     float *sums = with.block_sums + rows.first / BLOCK_ROWS * with.shape.width;
@@ -92,7 +91,7 @@ static void norm_backward(mu_device *device, mu_buffer in_gradient, bool adds,
                           mu_buffer weight, mu_norm_shape shape, void *workspace)
 {
     norm_arguments with = {shape, in, weight, out_gradient, in_gradient, adds, workspace};
-    mu_cpu_run(device, shape.rows, BLOCK_ROWS, backward_range, &with);
+    mu_cpu_run(device, shape.rows, BLOCK_ROWS, norm_backward_range, &with);
     device->ops->bias_backward(device, weight_gradient, floats(workspace),
                                mu_divide_up(shape.rows, BLOCK_ROWS), shape.width);
 }

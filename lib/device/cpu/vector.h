@@ -26,6 +26,7 @@
 #endif
 
 #define INLINE static inline __attribute__((always_inline))
+#define OUT_OF_LINE static __attribute__((noinline, unused))
 #define UNROLLED _Pragma("GCC unroll 16")
 
 typedef float vector __attribute__((vector_size(4 * LANES), may_alias));
@@ -226,14 +227,14 @@ INLINE void store_whole(mu_buffer to, int64_t at, vector value)
 }
 
 /* Tails are rare, and kept out of the loops' way. */
-static __attribute__((noinline, unused)) vector load_tail(mu_buffer from, int64_t n)
+OUT_OF_LINE vector load_tail(mu_buffer from, int64_t n)
 {
     vector padded = {0};
     memcpy(&padded, from.data, (size_t)(n * mu_dtype_size(from.dtype)));
     return load_whole((mu_buffer){&padded, from.dtype}, 0);
 }
 
-static __attribute__((noinline, unused)) void store_tail(mu_buffer to, int64_t n, vector value)
+OUT_OF_LINE void store_tail(mu_buffer to, int64_t n, vector value)
 {
     vector padded;
     store_whole((mu_buffer){&padded, to.dtype}, 0, value);
