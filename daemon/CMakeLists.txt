@@ -5,3 +5,16 @@ target_link_libraries(mu_daemon PUBLIC mu_backends mu_cli mu_proto mu_train PkgC
 
 add_executable(muond main.c)
 target_link_libraries(muond PRIVATE mu_daemon mu_mpi)
+
+# The presets of --init, as rows of a C table. The first is the default.
+set(rows "")
+foreach(name toy 135m 1b finetune)
+  set(path ${PROJECT_SOURCE_DIR}/examples/${name}.json)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${path})
+  file(READ ${path} bytes HEX)
+  string(REGEX REPLACE "(..)" "\\\\x\\1" bytes ${bytes})
+  string(APPEND rows "{\"${name}\", \"${bytes}\"},\n")
+endforeach()
+file(GENERATE OUTPUT presets.inc CONTENT "${rows}")
+target_sources(mu_daemon PRIVATE presets.c reference.c)
+target_include_directories(mu_daemon PRIVATE ${CMAKE_CURRENT_BINARY_DIR})

@@ -1,10 +1,13 @@
 #include "comm/mpi.h"
 #include "daemon/check.h"
 #include "daemon/log.h"
+#include "daemon/presets.h"
 #include "daemon/rank.h"
+#include "daemon/reference.h"
 #include "daemon/signals.h"
 
 #include <malloc.h>
+#include <signal.h>
 #include <sys/resource.h>
 
 static void prepare_process(void)
@@ -55,6 +58,24 @@ static int run_as_rank(const mu_options *options, bool usable, mu_error *error)
     return status;
 }
 
+static bool print_text(const mu_options *options, mu_error *error)
+{
+    signal(SIGPIPE, SIG_DFL); /* a reader such as head may leave early */
+    bool ok = true;
+    if (options->help)
+        mu_options_print_help();
+    else if (options->version)
+        puts("muond " MUOND_VERSION);
+    else if (options->keys)
+        mu_reference_print_keys();
+    else if (options->schema)
+        ok = mu_reference_print_schema(error);
+    else
+        ok = mu_preset_print(options->preset, error);
+    return ok && ((fflush(stdout) == 0 && !ferror(stdout)) ||
+                  mu_fail_errno(error, MU_IO, "cannot write the output"));
+}
+
 int main(int argc, char **argv)
 {
     prepare_process();
@@ -62,10 +83,8 @@ int main(int argc, char **argv)
     mu_error error;
     int status = 0;
     bool usable = mu_options_parse(&options, argc, argv, &error);
-    if (usable && options.help)
-        mu_options_print_help();
-    else if (usable && options.version)
-        puts("muond " MUOND_VERSION);
+    if (usable && mu_options_ask_for_text(&options))
+        status = print_text(&options, &error) ? 0 : fail(NULL, &error);
     else
         status = run_as_rank(&options, usable, &error);
     mu_options_free(&options);

@@ -19,10 +19,18 @@ static const mu_key flags[] = {
      .help = "the run's full size, for its defaults and for --check"},
     {"nodes", MU_KEY_INTEGER, FIELD(nodes), .least = 1, .most = MU_MOST_RANKS,
      .help = "the nodes that those ranks are on; by default 1"},
+    {"init", MU_KEY_BOOL, FIELD(init), .help = "print a config: toy, 135m, 1b or finetune"},
+    {"keys", MU_KEY_BOOL, FIELD(keys), .help = "list the config's keys"},
+    {"schema", MU_KEY_BOOL, FIELD(schema), .help = "print the config's JSON Schema"},
     {"help", MU_KEY_BOOL, FIELD(help), .help = "print this text"},
     {"version", MU_KEY_BOOL, FIELD(version), .help = "print the version"},
     {0},
 };
+
+bool mu_options_ask_for_text(const mu_options *options)
+{
+    return options->help || options->version || options->init || options->keys || options->schema;
+}
 
 bool mu_options_parse(mu_options *options, int argc, char **argv, mu_error *error)
 {
@@ -34,12 +42,14 @@ bool mu_options_parse(mu_options *options, int argc, char **argv, mu_error *erro
     mu_keys_bind(flags, options->values, options);
     if (!json_object_get(options->values, "until"))
         options->until = -1;
+    if (options->init && rest < argc)
+        options->preset = argv[rest++];
     if (rest < argc)
         return mu_fail(error, MU_CONFIG, "unexpected argument \"%s\"; see muond --help",
                        argv[rest]);
     if (options->nodes > options->ranks)
         return mu_fail(error, MU_CONFIG, "--nodes needs --ranks, with at least one for each node");
-    return options->config || options->help || options->version ||
+    return options->config || mu_options_ask_for_text(options) ||
            mu_fail(error, MU_CONFIG, "--config FILE is missing; see muond --help");
 }
 
@@ -50,7 +60,8 @@ void mu_options_free(mu_options *options)
 
 void mu_options_print_help(void)
 {
-    puts("usage: [mpirun -np N] muond --config FILE [FLAG]...\n\n"
+    puts("usage: [mpirun -np N] muond --config FILE [FLAG]...\n"
+         "       muond --init [PRESET] > FILE\n\n"
          "Trains a language model with sharded Muon. It resumes by itself when the run's\n"
          "folder holds a checkpoint, and saves on TERM, INT, HUP or USR1.\n");
     mu_flags_describe(stdout, flags);

@@ -13,10 +13,15 @@ typedef struct {
     int64_t until; /* or -1 */
     int64_t ranks, nodes;
     bool paused, check, help, version;
+    bool init, keys, schema;
+    const char *preset; /* of --init, or NULL */
 } mu_options;
 
 /* Free the options even if this fails. */
 bool mu_options_parse(mu_options *options, int argc, char **argv, mu_error *error);
 void mu_options_free(mu_options *options);
+
+/* Whether muond only prints something about itself, and needs no config. */
+bool mu_options_ask_for_text(const mu_options *options);
 
 void mu_options_print_help(void);

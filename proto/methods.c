@@ -45,6 +45,7 @@ static const mu_key stop_params[] = {
 
 static const mu_key set_params[] = {
     {"changes", MU_KEY_CUSTOM, FIELD(changes), .canonical = canonical_changes,
+     .schema = "{\"type\": \"object\", \"minProperties\": 1}",
      .help = "tuning keys and their new values"},
     {0},
 };

@@ -24,6 +24,7 @@ typedef struct mu_data mu_data;
 
 /* The `canonical` function of the keys that list data files. */
 json_t *mu_data_canonical(json_t *value, mu_error *error);
+extern const char mu_data_schema[];
 
 /* Data that is missing, unreadable or shorter than one sample fails with MU_DATA. */
 mu_data *mu_data_open(const mu_data_config *config, mu_error *error);

@@ -10,6 +10,13 @@ static const mu_key source_keys[] = {
     {0},
 };
 
+#define FILES_SCHEMA "{\"type\": [\"string\", \"array\"], \"items\": {\"type\": \"string\"}}"
+
+const char mu_data_schema[] =
+    "{\"anyOf\": [" FILES_SCHEMA ", {\"type\": \"array\", \"items\": {\"type\": \"object\", "
+    "\"required\": [\"files\", \"weight\"], \"additionalProperties\": false, \"properties\": "
+    "{\"files\": " FILES_SCHEMA ", \"weight\": {\"type\": \"number\", \"minimum\": 0}}}}]}";
+
 static json_t *canonical_source(json_t *source, size_t index, mu_error *error)
 {
     mu_text prefix = mu_text_of("[%zu].", index);

@@ -58,6 +58,15 @@ static json_t *canonical_betas(json_t *value, mu_error *error)
     return betas;
 }
 
+#define NUMBERS(count, limits)                                              \
+    "{\"type\": \"array\", \"minItems\": " #count ", \"maxItems\": " #count \
+    ", \"items\": {\"type\": \"number\"" limits "}}"
+#define BETAS_SCHEMA NUMBERS(2, ", \"minimum\": 0, \"exclusiveMaximum\": 1")
+#define ROW_SCHEMA NUMBERS(3, "")
+#define COEFFICIENTS_SCHEMA                                    \
+    "{\"anyOf\": [{\"const\": \"polar_express\"}, " ROW_SCHEMA \
+    ", {\"type\": \"array\", \"minItems\": 1, \"items\": " ROW_SCHEMA "}]}"
+
 #define FIELD(name) offsetof(mu_group, name)
 
 static const mu_key muon_keys[] = {
@@ -74,7 +83,7 @@ static const mu_key muon_keys[] = {
     {"ns_steps", MU_KEY_INTEGER, FIELD(ns_steps), "5", MU_RULE_ALGORITHM, 1, MU_MOST_NS_STEPS,
      .help = "Newton-Schulz iterations"},
     {"ns_coefficients", MU_KEY_CUSTOM, FIELD(ns_coefficients), "[[3.4445, -4.775, 2.0315]]",
-     MU_RULE_ALGORITHM, .canonical = canonical_coefficients,
+     MU_RULE_ALGORITHM, .canonical = canonical_coefficients, .schema = COEFFICIENTS_SCHEMA,
      .help = "a row per iteration, of which the last repeats"},
     {"ns_method", MU_KEY_CHOICE, FIELD(ns_method), "\"gram\"", MU_RULE_ALGORITHM,
      MU_CHOICES("standard", "gram"),
@@ -93,7 +102,7 @@ static const mu_key adamw_keys[] = {
     {"lr", MU_KEY_NUMBER, FIELD(lr), "3e-4", MU_RULE_TUNING, .most = 1e38,
      .help = "the learning rate"},
     {"betas", MU_KEY_CUSTOM, FIELD(betas), "[0.9, 0.95]", MU_RULE_TUNING,
-     .canonical = canonical_betas, .help = "the decays of the two moments"},
+     .canonical = canonical_betas, .schema = BETAS_SCHEMA, .help = "the decays of the two moments"},
     {"eps", MU_KEY_NUMBER, FIELD(eps), "1e-8", MU_RULE_TUNING, 1e-37, 1,
      .help = "added to the second moment's root"},
     {"weight_decay", MU_KEY_NUMBER, FIELD(weight_decay), "0", MU_RULE_TUNING, .most = 1e6,

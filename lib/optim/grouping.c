@@ -7,7 +7,7 @@
 
 enum { MUON, ADAMW, NO_DECAY, BUILT_IN };
 
-static const mu_key identity_keys[] = {
+const mu_key mu_group_identity_keys[] = {
     {"name", MU_KEY_TEXT, .help = "the group's name"},
     {"match", MU_KEY_TEXTS, .least = 1, .help = "globs on the names of its parameters"},
     {"optimizer", MU_KEY_CHOICE, MU_CHOICES("muon", "adamw"), .help = "muon or adamw"},
@@ -69,7 +69,7 @@ static bool add_custom(json_t *groups, json_t *matches, json_t *given, mu_error 
 {
     static const char *const identity_names[] = {"name", "match", "optimizer", NULL};
     mu_text prefix = mu_text_of("optimizer.groups[%zu].", json_array_size(matches));
-    json_t *identity = mu_keys_complete(identity_keys, prefix.text, given, NULL, error);
+    json_t *identity = mu_keys_complete(mu_group_identity_keys, prefix.text, given, NULL, error);
     if (!identity)
         return false;
     const char *name = mu_json_get_text(identity, "name");

@@ -10,6 +10,9 @@ typedef struct {
     json_t *custom;               /* optimizer.groups */
 } mu_grouping;
 
+/* What each of the config's own groups has besides the keys of its optimizer. */
+extern const mu_key mu_group_identity_keys[];
+
 /* A new list of complete groups: muon, adamw, no_decay, then the config's own. */
 json_t *mu_groups_create(const mu_grouping *grouping, const mu_layout *layout, mu_error *error);
 

@@ -23,9 +23,9 @@ const mu_key mu_setting_keys[] = {
     {"device", MU_KEY_TEXT, FIELD(device), "\"auto\"", .help = "auto, cpu, cuda or cuda:N"},
 
     {"data.train", MU_KEY_CUSTOM, FIELD(data.train), NULL, MU_RULE_DATA,
-     .canonical = mu_data_canonical, .help = "the training files"},
+     .canonical = mu_data_canonical, .schema = mu_data_schema, .help = "the training files"},
     {"data.val", MU_KEY_CUSTOM, FIELD(data.val), MU_OPTIONAL, .canonical = mu_data_canonical,
-     .help = "the validation files"},
+     .schema = mu_data_schema, .help = "the validation files"},
     {"data.seq_len", MU_KEY_INTEGER, FIELD(data.seq_len), NULL, MU_RULE_DATA, 1, 1 << 22,
      .help = "the tokens in a sample"},
     {"data.shuffle", MU_KEY_BOOL, FIELD(data.shuffle), "true", MU_RULE_DATA,

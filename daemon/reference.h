@@ -1,0 +1,10 @@
+/* The run config's reference, made from the tables that read a config. */
+#pragma once
+
+#include "base/error.h"
+
+/* muond --keys: a row per key. The man page and the shells' completion are made from these. */
+void mu_reference_print_keys(void);
+
+/* muond --schema */
+bool mu_reference_print_schema(mu_error *error);
