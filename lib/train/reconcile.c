@@ -281,7 +281,7 @@ bool mu_reconcile_conversion(mu_plan *plan, const mu_checkpoint *checkpoint,
         if (conversion->overflowed)
             return mu_fail(error, MU_CONFIG,
                            "cannot resume from %s: %" PRId64
-                           " values of its %s momentum would become infinite in %s; choose another "
+                           " of its %s momentum values would become infinite in %s; choose another "
                            "optimizer.momentum_dtype",
                            checkpoint->path.text, conversion->overflowed, from, to);
         if (conversion->changed)

@@ -173,6 +173,11 @@ class Daemon:
         children = Path(f"/proc/{self.process.pid}/task").glob("*/children")
         return sorted(int(pid) for path in children for pid in path.read_text().split())
 
+    def cpu_ticks(self):
+        """The processor time of the first rank, in clock ticks."""
+        fields = Path(f"/proc/{self.pids()[0]}/stat").read_text().rpartition(")")[2].split()
+        return int(fields[11]) + int(fields[12])
+
     def wait_until(self, state=None, step=0):
         """Return the first status in `state` (by default, any after the start) from `step` on."""
 

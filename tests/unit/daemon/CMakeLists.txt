@@ -1,0 +1,1 @@
+add_unit_test(lifecycle LINK mu_daemon)
