@@ -1,6 +1,7 @@
 #include "daemon/job.h"
 
 #include "base/host.h"
+#include "daemon/equipment.h"
 
 /* Two builds give the same bits if they are the same program. */
 static mu_text identify_build(void)
@@ -48,16 +49,16 @@ bool mu_job_equip(mu_job *job, mu_run_setup *setup, mu_error *error)
     mu_comm *comm = job->comm;
     job->threads = settings->train.threads ? (int)settings->train.threads
                                            : mu_host_core_share(comm->node_ranks);
-    job->device = mu_device_open(settings->device, job->threads, error);
+    job->device = mu_equipment_open(settings->device, job->threads, comm, error);
     mu_size full = options->ranks ? (mu_size){options->ranks, mu_max(options->nodes, 1)}
                                   : (mu_size){comm->ranks, comm->nodes};
     *setup = (mu_run_setup){&job->config, job->run_dir.text, &mu_posix_fs, comm,
                             job->device,  job->build.text,   full};
-    return mu_comm_agree(comm, job->device, error);
+    return job->device;
 }
 
 void mu_job_free(mu_job *job)
 {
-    mu_device_close(job->device);
+    mu_equipment_close(job->device, job->comm);
     mu_config_free(&job->config);
 }

@@ -205,6 +205,7 @@ struct mu_device {
     int64_t logit_rows; /* how many rows of logits to hold at once */
     int64_t capacity;   /* bytes; of a host device, shared by the ranks of a node */
     int64_t overhead;   /* bytes that the back end itself takes of that */
+    mu_text fallback;   /* why "auto" is the CPU on a machine with NVIDIA's driver; else empty */
 
     /* Of a GPU only. */
     const mu_link_ops *link;
@@ -215,5 +216,9 @@ struct mu_device {
 /* Whether `name` is "auto", "cpu", "cuda" or "cuda:N". */
 bool mu_device_name_valid(const char *name);
 
-mu_device *mu_device_open(const char *name, int threads, mu_error *error);
+/*
+ * "cuda", and "auto" where there is a GPU, take the one at the rank's `place` on its node, counting
+ * round those that are visible. `threads` is for the CPU. Only the calling thread may use a GPU.
+ */
+mu_device *mu_device_open(const char *name, int place, int threads, mu_error *error);
 void mu_device_close(mu_device *device);

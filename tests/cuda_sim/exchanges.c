@@ -18,7 +18,7 @@ static mu_error error;
 
 static void open_card(int card)
 {
-    gpu = mu_device_open(mu_text_of("cuda:%d", card).text, 1, &error);
+    gpu = mu_device_open("cuda", card, 1, &error);
     assert_non_null(gpu);
     buffer = (mu_buffer){gpu->ops->allocate(gpu, COUNT * sizeof(float), false, &error), MU_FP32};
 }

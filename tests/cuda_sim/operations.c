@@ -13,7 +13,7 @@ static mu_error error;
 
 static int open_gpu(void **state)
 {
-    *state = mu_device_open("cuda", 1, &error);
+    *state = mu_device_open("cuda", 0, 1, &error);
     if (!*state)
         print_error("%s\n", error.text);
     return *state ? 0 : -1;

@@ -19,6 +19,3 @@ typedef struct {
 
 /* The module's only visible symbol. */
 extern __attribute__((visibility("default"))) const mu_cuda_module mu_cuda_entry;
-
-/* Loads the module for the rest of the process's life, or says what is missing. */
-const mu_cuda_module *mu_cuda_load(mu_error *error);

@@ -92,7 +92,7 @@ static void take_memory(engine *run)
 static void start(engine *run, const example *e, settings with)
 {
     mu_error error;
-    mu_device *device = mu_device_open("cpu", with.threads, &error);
+    mu_device *device = mu_device_open("cpu", 0, with.threads, &error);
     assert_non_null(device);
     device->logit_rows = LOGIT_ROWS;
     *run = (engine){

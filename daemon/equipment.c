@@ -1,0 +1,59 @@
+#include "daemon/equipment.h"
+
+#include "base/common.h"
+#include "comm/attach.h"
+#include "comm/check.h"
+#include "daemon/log.h"
+#include "device/self_test/self_test.h"
+
+/* Ranks of which only some have a GPU are refused before they would wait for each other. */
+static bool agree_on_gpus(const mu_device *device, mu_comm *comm, mu_error *error)
+{
+    int64_t gpus = !device->is_host;
+    mu_comm_sum(comm, &gpus, sizeof gpus);
+    bool ok = gpus == 0 || !device->is_host ||
+              mu_fail(error, MU_CONFIG, "other ranks have a GPU, but %s; all ranks must be alike",
+                      device->fallback.text[0] ? device->fallback.text : "this one has none");
+    return mu_comm_agree(comm, ok, error);
+}
+
+static mu_device *open_untested(const char *name, int threads, mu_comm *comm, mu_error *error)
+{
+    mu_device *device = mu_device_open(name, comm->node_rank, threads, error);
+    if (mu_comm_agree(comm, device, error) && device && agree_on_gpus(device, comm, error) &&
+        mu_comm_attach(comm, device, error))
+        return device;
+    mu_device_close(device);
+    return NULL;
+}
+
+static bool test(mu_device *device, mu_comm *comm, bool thorough, mu_self_test_listener *listener,
+                 mu_error *error)
+{
+    return mu_comm_agree(comm, mu_self_test(device, thorough, listener, NULL, error), error) &&
+           mu_comm_check(comm, device, thorough, error);
+}
+
+mu_device *mu_equipment_open(const char *name, int threads, mu_comm *comm, mu_error *error)
+{
+    mu_device *device = open_untested(name, threads, comm, error);
+    if (!device)
+        return NULL;
+    if (!device->is_host && !test(device, comm, false, NULL, error)) {
+        mu_equipment_close(device, comm);
+        return NULL;
+    }
+    if (comm->rank == 0 && device->fallback.text[0])
+        mu_log(MU_LOG_WARNING, "using the CPU, since %s", device->fallback.text);
+    if (comm->rank == 0 && !device->is_host)
+        mu_log(MU_LOG_INFO, "the short self-test passed%s%s",
+               comm->ranks > 1 ? "; the GPUs exchange over " : "",
+               comm->ranks > 1 ? mu_comm_route(comm) : "");
+    return device;
+}
+
+void mu_equipment_close(mu_device *device, mu_comm *comm)
+{
+    mu_comm_detach(comm);
+    mu_device_close(device);
+}

@@ -1,0 +1,8 @@
+/* A rank's device, and the path between the devices of all ranks. All of this is collective. */
+#pragma once
+
+#include "comm/comm.h"
+
+/* Returns NULL on all ranks or on none. A GPU has passed the short self-test. */
+mu_device *mu_equipment_open(const char *name, int threads, mu_comm *comm, mu_error *error);
+void mu_equipment_close(mu_device *device, mu_comm *comm);
