@@ -57,3 +57,34 @@ void mu_equipment_close(mu_device *device, mu_comm *comm)
     mu_comm_detach(comm);
     mu_device_close(device);
 }
+
+static void print_result(void *context, mu_self_test_result result)
+{
+    printf("%-14s ok, %d cases, within %.0f%% of the tolerance\n", result.operation, result.cases,
+           100 * result.worst);
+    fflush(stdout);
+}
+
+static bool print_cards(const mu_device *device, mu_comm *comm, mu_error *error)
+{
+    json_t *mine = json_sprintf("%s (%s)", device->name.text, device->kind.text);
+    json_t *all = mu_comm_gather(comm, mine, error);
+    for (size_t rank = 0; comm->rank == 0 && rank < json_array_size(all); rank++)
+        printf("rank %-9zu %s\n", rank, json_string_value(json_array_get(all, rank)));
+    bool ok = all;
+    json_decref(all);
+    json_decref(mine);
+    return ok;
+}
+
+bool mu_equipment_self_test(mu_comm *comm, mu_error *error)
+{
+    mu_device *device = open_untested("cuda", 1, comm, error);
+    bool ok = device && print_cards(device, comm, error) &&
+              test(device, comm, true, comm->rank == 0 ? print_result : NULL, error);
+    if (ok && comm->rank == 0 && comm->ranks > 1)
+        printf("%-14s ok, over %s\n", "exchanges", mu_comm_route(comm));
+    fflush(stdout);
+    mu_equipment_close(device, comm);
+    return ok;
+}

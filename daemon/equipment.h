@@ -6,3 +6,6 @@
 /* Returns NULL on all ranks or on none. A GPU has passed the short self-test. */
 mu_device *mu_equipment_open(const char *name, int threads, mu_comm *comm, mu_error *error);
 void mu_equipment_close(mu_device *device, mu_comm *comm);
+
+/* muond --self-test: the thorough test of each rank's GPU, with a report on standard output. */
+bool mu_equipment_self_test(mu_comm *comm, mu_error *error);

@@ -1,5 +1,6 @@
 #include "comm/mpi.h"
 #include "daemon/check.h"
+#include "daemon/equipment.h"
 #include "daemon/log.h"
 #include "daemon/presets.h"
 #include "daemon/rank.h"
@@ -36,6 +37,8 @@ static int run_job(const mu_options *options, mu_comm *comm)
     mu_job job;
     mu_error error;
     int status;
+    if (options->self_test)
+        return mu_equipment_self_test(comm, &error) ? 0 : fail(comm, &error);
     if (!mu_job_read(&job, options, comm, &error))
         status = fail(comm, &error);
     else if (options->check)

@@ -15,6 +15,8 @@ static const mu_key flags[] = {
     {"paused", MU_KEY_BOOL, FIELD(paused), .help = "restore, then wait for muonctl resume"},
     {"until", MU_KEY_INTEGER, FIELD(until), .most = 1e12, .help = "save and exit at this step"},
     {"check", MU_KEY_BOOL, FIELD(check), .help = "validate everything, print the plan, and exit"},
+    {"self_test", MU_KEY_BOOL, FIELD(self_test),
+     .help = "test each rank's GPU and the exchanges between them, and exit"},
     {"ranks", MU_KEY_INTEGER, FIELD(ranks), .least = 1, .most = MU_MOST_RANKS,
      .help = "the run's full size, for its defaults and for --check"},
     {"nodes", MU_KEY_INTEGER, FIELD(nodes), .least = 1, .most = MU_MOST_RANKS,
@@ -49,7 +51,9 @@ bool mu_options_parse(mu_options *options, int argc, char **argv, mu_error *erro
                        argv[rest]);
     if (options->nodes > options->ranks)
         return mu_fail(error, MU_CONFIG, "--nodes needs --ranks, with at least one for each node");
-    return options->config || mu_options_ask_for_text(options) ||
+    if (options->self_test && options->config)
+        return mu_fail(error, MU_CONFIG, "--self-test takes no --config");
+    return options->config || options->self_test || mu_options_ask_for_text(options) ||
            mu_fail(error, MU_CONFIG, "--config FILE is missing; see muond --help");
 }
 
@@ -61,6 +65,7 @@ void mu_options_free(mu_options *options)
 void mu_options_print_help(void)
 {
     puts("usage: [mpirun -np N] muond --config FILE [FLAG]...\n"
+         "       [mpirun -np N] muond --self-test\n"
          "       muond --init [PRESET] > FILE\n\n"
          "Trains a language model with sharded Muon. It resumes by itself when the run's\n"
          "folder holds a checkpoint, and saves on TERM, INT, HUP or USR1.\n");

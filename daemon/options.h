@@ -12,7 +12,7 @@ typedef struct {
     json_t *set;
     int64_t until; /* or -1 */
     int64_t ranks, nodes;
-    bool paused, check, help, version;
+    bool paused, check, self_test, help, version;
     bool init, keys, schema;
     const char *preset; /* of --init, or NULL */
 } mu_options;
