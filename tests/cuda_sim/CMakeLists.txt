@@ -40,7 +40,8 @@ endfunction()
 
 function(add_sim_test name)
   set(environment MUOND_CUDA_MODULE=$<TARGET_FILE:cuda_sim_module>
-      OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1)
+      OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
+      MUOND_BIN=${CMAKE_RUNTIME_OUTPUT_DIRECTORY} PYTHONDONTWRITEBYTECODE=1)
   add_test(NAME cuda_sim.${name} COMMAND ${ARGN})
   set_tests_properties(cuda_sim.${name} PROPERTIES LABELS cuda_sim TIMEOUT 300 ENVIRONMENT "${environment}")
 endfunction()
@@ -56,4 +57,10 @@ foreach(name through_nccl on_a_shared_card with_a_shared_card_hidden with_a_rank
         of_different_sizes without_the_wait that_nobody_answers)
   add_sim_test(exchanges_${name} mpirun -np 3 --oversubscribe --bind-to none --mca pml ob1
     --mca btl self,vader $<TARGET_FILE:cuda_sim_exchanges> ${name})
+endforeach()
+
+# The real muond. scripts/gpu-check runs test_training.py on real cards too.
+foreach(name training failures)
+  add_sim_test(${name} ${SYSTEM_PYTHON} -m pytest -q -rs -p no:cacheprovider
+    ${CMAKE_CURRENT_SOURCE_DIR}/test_${name}.py)
 endforeach()

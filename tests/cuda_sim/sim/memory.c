@@ -20,7 +20,7 @@ typedef struct {
 static allocation allocations[MOST_ALLOCATIONS];
 static int allocation_count;
 static char *arena, *arena_top;
-static int64_t in_use;
+static int64_t in_use; /* by any process */
 
 static allocation *holder_of(const void *address, size_t bytes)
 {
@@ -95,8 +95,7 @@ cudaError_t cudaMalloc(void **devPtr, size_t size)
 {
     if (sim_status())
         return sim_status();
-    if (size > (size_t)(sim_capacity() - in_use) || allocation_count == MOST_ALLOCATIONS ||
-        sim_injects("memory"))
+    if (size > (size_t)(sim_capacity() - in_use) || allocation_count == MOST_ALLOCATIONS)
         return cudaErrorMemoryAllocation;
     sim_cell *cells = calloc(size / 2 + 1, sizeof *cells);
     if (!cells || !(*devPtr = take_addresses(size))) {
@@ -148,6 +147,8 @@ cudaError_t cudaMemGetInfo(size_t *free, size_t *total)
 {
     *total = (size_t)sim_capacity();
     *free = *total - (size_t)in_use;
+    if (sim_injects("memory")) /* another process takes nearly all of that */
+        in_use = sim_capacity() - MU_MIB;
     return sim_status();
 }
 

@@ -180,13 +180,11 @@ static bool run_group(void *arguments)
         g->begun = true;
         if (sim_injects("nccl"))
             fail(comm, ncclRemoteError, "an injected network error");
-        else if (sim_injects("hang"))
-            g->count = -1;
         else
             begin_group(g);
         return false;
     }
-    bool done = g->count >= 0;
+    bool done = true;
     for (int i = 0; i < g->count; i++)
         done &= end_transfer(g, i);
     if (done) {

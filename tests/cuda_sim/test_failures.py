@@ -1,0 +1,124 @@
+"""What muond does with simulated cards that are missing, unfit, or fail under it."""
+
+import os
+import subprocess
+from collections.abc import Callable
+from pathlib import Path
+
+import pytest
+from harness import BIN, ENVIRONMENT, PATIENCE, Run, assert_same_run
+
+Runs = Callable[..., Run]
+
+NO_CARD = {"CUDA_VISIBLE_DEVICES": ""}
+KEYS = {"train.steps": 4, "checkpoint.every_steps": 2, "checkpoint.background": False}
+
+
+def fault(kind: str, rank: int) -> dict[str, str]:
+    return {"MUOND_SIM_FAULT": kind, "MUOND_SIM_FAULT_RANK": str(rank)}
+
+
+def self_test(ranks: int, environment: dict[str, str]) -> subprocess.CompletedProcess[str]:
+    launcher = ["mpirun", "--oversubscribe", "--bind-to", "none", "-np", str(ranks)]
+    return subprocess.run(
+        [*launcher, BIN / "muond", "--self-test"],
+        env=os.environ | ENVIRONMENT | environment,
+        capture_output=True,
+        text=True,
+        timeout=2 * PATIENCE,
+    )
+
+
+def test_faults_end_the_job_and_leave_the_checkpoint(gpu_run: Runs) -> None:
+    steady = gpu_run(KEYS)
+    steady.train()
+    for kind, ranks, rank, status, message in [
+        ("kernel", 1, 0, 1, "cuda:0: an injected illegal memory access"),
+        ("kernel", 3, 1, 1, "rank 1: cuda:1: an injected illegal memory access"),
+        ("nccl", 3, 2, 75, "rank 2: cuda:2: NCCL failed"),
+    ]:
+        run = gpu_run(KEYS)
+        after = {"MUOND_SIM_FAULT_AFTER": str(run.dir / "checkpoints/latest")}
+        log = run.train(ranks=ranks, env=fault(kind, rank) | after, expect=status)
+        assert f"error: {message}" in log
+        assert run.names() == ["000001-step-2"]
+        run.train()
+        assert_same_run(run, steady)
+
+
+def test_a_fault_on_a_shared_card_ends_all_ranks(gpu_run: Runs) -> None:
+    run = gpu_run(KEYS | {"device": "cuda:1"})
+    after = {"MUOND_SIM_FAULT_AFTER": str(run.dir / "checkpoints/latest")}
+    log = run.train(ranks=2, env=fault("kernel", 1) | after, expect=1)
+    assert "rank 1: cuda:1: an injected illegal memory access" in log
+    assert run.names() == ["000001-step-2"]
+
+
+def test_out_of_memory(gpu_run: Runs) -> None:
+    run, steady = gpu_run(KEYS), gpu_run(KEYS)
+    steady.train()
+    run.train("--until", 2)
+    large = ["--set", "train.batch_size=512", "--set", "train.micro_batch_size=256"]
+    foreseen = run.train(*large, env={"MUOND_SIM_MIB": "34"}, expect=78)
+    assert "a smaller train.micro_batch_size" in foreseen
+    sudden = run.train(*large, ranks=2, env=fault("memory", 1), expect=1)
+    assert "rank 1: no memory for the activations: cuda:1: cannot allocate" in sudden
+    assert run.names() == ["000001-step-2"]
+    run.train()
+    assert_same_run(run, steady)
+
+
+@pytest.mark.parametrize(
+    ("kind", "status", "message"),
+    [
+        ("wrong", 1, "rank 1: cuda:1 fails the self-test of multiply"),
+        ("garble", 1, "what rank 1 sent to rank 0 arrived damaged"),
+        ("old", 78, "rank 1: cuda:1: the simulator has compute capability 7.0"),
+    ],
+)
+def test_an_unfit_card_never_trains(gpu_run: Runs, kind: str, status: int, message: str) -> None:
+    run = gpu_run()
+    assert message in run.train(ranks=2, env=fault(kind, 1), expect=status)
+    assert run.names() == []
+
+
+def test_without_a_gpu(gpu_run: Runs, tmp_path: Path) -> None:
+    (tmp_path / "broken.so").write_text("no library")
+    for environment, lack in [
+        (NO_CARD, "no GPU is visible"),
+        ({"MUOND_CUDA_MODULE": str(tmp_path / "absent.so")}, "there is no CUDA module at"),
+        ({"MUOND_CUDA_MODULE": str(tmp_path / "broken.so")}, "the CUDA module does not load"),
+    ]:
+        assert f'device is "cuda", but {lack}' in gpu_run().train(env=environment, expect=78)
+        log = gpu_run({"device": "auto"}).train("--until", 1, env=environment)
+        assert f"using the CPU, since {lack}" in log
+    assert "sees 4 GPUs" in gpu_run({"device": "cuda:4"}).train(expect=78)
+
+
+@pytest.mark.parametrize("module", ["", str(BIN.parent / "lib/muond/cuda.so")])
+def test_the_module_that_nvcc_built(gpu_run: Runs, module: str) -> None:
+    """As muond finds it; and named, which loads it even where there is no driver."""
+    log = gpu_run().train(env=NO_CARD | {"MUOND_CUDA_MODULE": module}, expect=78)
+    assert "the NVIDIA driver is missing" in log or "no GPU is visible" in log
+
+
+def test_ranks_take_the_visible_cards_in_turn(gpu_run: Runs) -> None:
+    run = gpu_run({"device": "auto"})
+    visible = {"CUDA_VISIBLE_DEVICES": "3,1"}
+    assert "exchange over NCCL" in run.train("--check", ranks=2, env=visible)
+    assert "through pinned memory" in run.train("--check", ranks=3, env=visible)
+
+
+def test_the_self_test_reports_each_card_and_operation() -> None:
+    done = self_test(2, {})
+    assert done.returncode == 0, done.stderr
+    lines = {line[:14].strip(): line[15:] for line in done.stdout.splitlines()}
+    assert lines["rank 1"].startswith("cuda:1 (cuda simulator")
+    assert lines["attention"].startswith("ok, 21 cases")
+    assert lines["exchanges"] == "ok, over NCCL"
+
+
+def test_the_self_test_fails_with_a_card() -> None:
+    done = self_test(1, fault("wrong", 0))
+    assert done.returncode == 1
+    assert "cuda:0 fails the self-test of multiply in fp32" in done.stderr
