@@ -3,7 +3,8 @@
 
 #include <math.h>
 
-typedef double doubles __attribute__((vector_size(8 * LANES)));
+typedef float half_vector __attribute__((vector_size(2 * LANES)));
+typedef double doubles __attribute__((vector_size(4 * LANES)));
 
 typedef struct {
     double *squares;
@@ -15,15 +16,21 @@ static void row_squares_range(const void *arguments, mu_range rows, int thread)
 {
     squares_arguments with = *(const squares_arguments *)arguments;
     for (int64_t row = rows.first; row < rows.first + rows.count; row++) {
-        doubles sums = {0};
+        doubles sums[2] = {0};
         mu_buffer values = floats((float *)with.values.data + row * with.width);
         EACH_VECTOR (at, n, with.width) {
-            doubles value = __builtin_convertvector(load(values, at, n), doubles);
-            sums += value * value;
+            union {
+                vector whole;
+                half_vector half[2];
+            } loaded = {load(values, at, n)};
+            for (int half = 0; half < 2; half++) {
+                doubles value = __builtin_convertvector(loaded.half[half], doubles);
+                sums[half] += value * value;
+            }
         }
         double sum = 0;
-        for (int lane = 0; lane < LANES; lane++)
-            sum += sums[lane];
+        for (int lane = 0; lane < LANES / 2; lane++)
+            sum += sums[0][lane] + sums[1][lane];
         with.squares[row] = sum;
     }
 }
