@@ -1,5 +1,6 @@
 pkg_check_modules(CMOCKA REQUIRED IMPORTED_TARGET cmocka)
 
+add_subdirectory(bench)
 add_subdirectory(unit)
 add_subdirectory(system)
 add_subdirectory(cuda_sim)

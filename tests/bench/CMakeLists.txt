@@ -1,0 +1,14 @@
+# Built with the tests, and run by hand: docs/performance.md says how.
+
+add_executable(matrix_libraries matrix_libraries.c)
+target_link_libraries(matrix_libraries PRIVATE mu_base ${CMAKE_DL_LIBS})
+
+add_executable(fma_peak fma_peak.c)
+target_link_libraries(fma_peak PRIVATE mu_base)
+target_compile_options(fma_peak PRIVATE -O2 -Wno-psabi)
+if(NOT CMAKE_CROSSCOMPILING)
+  target_compile_options(fma_peak PRIVATE -march=native)
+endif()
+
+set_target_properties(matrix_libraries fma_peak
+  PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)

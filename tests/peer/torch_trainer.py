@@ -1,0 +1,174 @@
+"""The training step of muond in PyTorch, on the transformers model classes."""
+
+from __future__ import annotations
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from safetensors.torch import load_file
+from transformers import AutoConfig, AutoModelForCausalLM
+
+Json = dict[str, Any]
+
+MUON_DEFAULTS = {
+    "lr": 0.02, "momentum": 0.95, "nesterov": True, "weight_decay": 0.0, "eps": 1e-15,
+    "ns_steps": 5, "ns_coefficients": [[3.4445, -4.7750, 2.0315]],
+    "adjust_lr": "original", "orthogonalize": "exact", "blocks": 1,
+}  # fmt: skip
+ADAMW_DEFAULTS = {"lr": 3e-4, "betas": [0.9, 0.95], "eps": 1e-8, "weight_decay": 0.0}
+UPDATE_SCALES = {
+    "original": lambda rows, cols: math.sqrt(max(1, rows / cols)),
+    "match_rms_adamw": lambda rows, cols: 0.2 * math.sqrt(max(rows, cols)),
+    "spectral_unclamped": lambda rows, cols: math.sqrt(rows / cols),
+}
+
+
+def read_config(path: Path) -> Json:
+    config = json.loads(path.read_text())
+    for split in ("train", "val"):
+        config["data"][split] = [path.parent / name for name in config["data"].get(split, [])]
+    return config
+
+
+def read_checkpoint(folder: Path) -> tuple[Json, dict[str, torch.Tensor]]:
+    """Return the manifest, and every tensor put together from the ranks' rows."""
+    manifest = json.loads((folder / "manifest.json").read_text())
+    shards = [load_file(folder / file["name"]) for file in manifest["files"]]
+    tensors = {}
+    for name, entry in manifest["tensors"].items():
+        tensors[name] = torch.cat([shard[name] for shard in shards if name in shard])
+        if list(tensors[name].shape) != entry["shape"]:
+            raise ValueError(f"{name}: its rows do not add up to {entry['shape']}")
+    return manifest, tensors
+
+
+def byte_samples(files: list[Path], seq_len: int) -> torch.Tensor:
+    """Return the samples of some text files in file order, one row of seq_len + 1 bytes each."""
+    stream = bytearray(b"".join(file.read_bytes() for file in files))
+    return torch.frombuffer(stream, dtype=torch.uint8).long().unfold(0, seq_len + 1, seq_len)
+
+
+def lr_factor(schedule: Json, update: int, steps: int) -> float:
+    warmup, floor = schedule.get("warmup_steps", 0), schedule.get("final_fraction", 0.1)
+    if update < warmup:
+        return (update + 1) / warmup
+    kind = schedule.get("kind", "constant")
+    start = steps - schedule["decay_steps"] if kind == "wsd" else warmup
+    if kind == "constant" or update < start:
+        return 1.0
+    progress = min(1.0, (update - start) / (steps - start))
+    shape = (1 + math.cos(math.pi * progress)) / 2 if kind == "cosine" else 1 - progress
+    return floor + (1 - floor) * shape
+
+
+def newton_schulz(matrix: torch.Tensor, group: Json) -> torch.Tensor:
+    tall = matrix.shape[0] > matrix.shape[1]
+    x = matrix.T if tall else matrix
+    x = x / x.norm().clamp(min=group["eps"])
+    table = group["ns_coefficients"]
+    for step in range(group["ns_steps"]):
+        a, b, c = table[min(step, len(table) - 1)]
+        gram = x @ x.T
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x.T if tall else x
+
+
+class Trainer:
+    """Under torchrun the micro-batches and the Muon matrices are dealt out among the ranks."""
+
+    def __init__(self, config: Json, dtype: torch.dtype, device: str = "cpu") -> None:
+        self.config = config
+        self.rank = dist.get_rank() if dist.is_initialized() else 0
+        self.ranks = dist.get_world_size() if dist.is_initialized() else 1
+        torch.manual_seed(config.get("seed", 0))
+        model_config = AutoConfig.for_model(**config["model"], use_cache=False)
+        self.model = AutoModelForCausalLM.from_config(model_config).to(device, dtype)
+        self.params = dict(self.model.named_parameters())
+        self.groups = self.default_groups()
+        self.state: dict[str, torch.Tensor] = {}
+        self.step = 0
+
+    def default_groups(self) -> list[Json]:
+        muon = MUON_DEFAULTS | self.config["optimizer"].get("muon", {}) | {"optimizer": "muon"}
+        adamw = ADAMW_DEFAULTS | self.config["optimizer"].get("adamw", {}) | {"optimizer": "adamw"}
+        vectors = [name for name, param in self.params.items() if param.ndim == 1]
+        hidden = [name for name in self.params if ".layers." in name and name not in vectors]
+        tables = [name for name in self.params if name not in vectors + hidden]
+        return [
+            muon | {"name": "muon", "params": hidden},
+            adamw | {"name": "adamw", "params": tables},
+            adamw | {"name": "no_decay", "params": vectors, "weight_decay": 0.0},
+        ]
+
+    @torch.no_grad()
+    def restore(self, manifest: Json, tensors: dict[str, torch.Tensor]) -> None:
+        self.step, self.groups = manifest["step"], manifest["groups"]
+        for name, param in self.params.items():
+            param.copy_(tensors[name])
+        like = next(iter(self.params.values()))
+        self.state = {n: t.to(like, copy=True) for n, t in tensors.items() if n not in self.params}
+
+    def loss(self, samples: torch.Tensor) -> torch.Tensor:
+        logits = self.model(input_ids=samples[:, :-1]).logits
+        return torch.nn.functional.cross_entropy(logits.flatten(0, 1), samples[:, 1:].flatten())
+
+    def backward(self, batch: torch.Tensor, micro_batch_size: int) -> float:
+        """Leave the clipped gradient of the batch in the parameters; return this rank's loss."""
+        self.model.zero_grad()
+        total = 0.0
+        for micro_batch in batch.split(micro_batch_size)[self.rank :: self.ranks]:
+            loss = self.loss(micro_batch) * (len(micro_batch) / len(batch))
+            loss.backward()
+            total += loss.item()
+        if self.ranks > 1:
+            for work in [dist.all_reduce(p.grad, async_op=True) for p in self.params.values()]:
+                work.wait()
+        if clip := self.config["train"].get("grad_clip", 1.0):
+            torch.nn.utils.clip_grad_norm_(self.params.values(), clip)
+        return total
+
+    @torch.no_grad()
+    def update(self) -> None:
+        factor = lr_factor(self.config["schedule"], self.step, self.config["train"]["steps"])
+        self.step += 1
+        for group in self.groups:
+            lr = group["lr"] * factor
+            for name in group["params"]:
+                self.params[name].mul_(1 - lr * group["weight_decay"])
+            (self.muon if group["optimizer"] == "muon" else self.adamw)(group, lr)
+
+    def buffer(self, name: str, kind: str) -> torch.Tensor:
+        if f"{name}.{kind}" not in self.state:
+            self.state[f"{name}.{kind}"] = torch.zeros_like(self.params[name])
+        return self.state[f"{name}.{kind}"]
+
+    def muon(self, group: Json, lr: float) -> None:
+        names = sorted(group["params"], key=lambda name: -self.params[name].numel())
+        blocks = group["blocks"] if group["orthogonalize"] == "local" else 1
+        for name in names[self.rank :: self.ranks]:
+            param = self.params[name]
+            momentum = self.buffer(name, "momentum").lerp_(param.grad, 1 - group["momentum"])
+            direction = (
+                param.grad.lerp(momentum, group["momentum"]) if group["nesterov"] else momentum
+            )
+            rows = math.ceil(len(param) / blocks)
+            for weights, block in zip(param.split(rows), direction.split(rows), strict=True):
+                scale = UPDATE_SCALES[group["adjust_lr"]](*block.shape)
+                weights.add_(newton_schulz(block, group), alpha=-lr * scale)
+        if self.ranks > 1:
+            for index, name in enumerate(names):
+                dist.broadcast(self.params[name], index % self.ranks)
+
+    def adamw(self, group: Json, lr: float) -> None:
+        beta1, beta2 = group["betas"]
+        for name in group["params"]:
+            param = self.params[name]
+            mean = self.buffer(name, "exp_avg").lerp_(param.grad, 1 - beta1)
+            square = self.buffer(name, "exp_avg_sq").mul_(beta2)
+            square.addcmul_(param.grad, param.grad, value=1 - beta2)
+            root = (square / (1 - beta2**self.step)).sqrt_().add_(group["eps"])
+            param.addcdiv_(mean, root, value=-lr / (1 - beta1**self.step))
