@@ -1,4 +1,4 @@
-/* Prints the fp32 GFLOP/s of one core that does nothing but multiply and add: its best in 1 s. */
+/* Prints the fp32 GFLOP/s of one core that does nothing but multiply and add: its best in 3 s. */
 #include "device/cpu/vector.h"
 
 #include <math.h>
@@ -24,7 +24,7 @@ static double gigaflops(void)
 
 int main(void)
 {
-    double best = 0, end = mu_now() + 1;
+    double best = 0, end = mu_now() + 3;
     while (mu_now() < end)
         best = fmax(best, gigaflops());
     printf("%.1f\n", best);

@@ -75,7 +75,7 @@ static void shapes_of_several_tiles(trial *t)
 static void symmetric_results_are_mirrored_exactly(trial *t)
 {
     static const sizes shapes[] = {{1, 1, 5},    {18, 18, 1101}, {18, 18, 1101}, {64, 64, 16},
-                                   {54, 54, 31}, {131, 131, 7},  {128, 128, 8},  {530, 530, 1}};
+                                   {54, 54, 31}, {131, 131, 7},  {128, 128, 8},  {595, 595, 1}};
     for (int i = 0; i < MU_COUNT(shapes); i++) {
         mu_product p = {shapes[i].m, shapes[i].n, shapes[i].k, .symmetric = true};
         tensor x = operand(t, &p.a, p.m, p.k, i % 2);
