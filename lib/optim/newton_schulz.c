@@ -21,13 +21,14 @@ void mu_ns_extent_include(mu_ns_extent *extent, int64_t rows, int64_t columns)
 
 mu_ns_workspace mu_ns_take_memory(mu_memory *memory, mu_dtype dtype, mu_ns_extent extent)
 {
+    int64_t square = extent.side * extent.side;
     mu_ns_workspace work;
-    mu_buffer *whole[] = {&work.x, &work.spare_x};
-    mu_buffer *square[] = {&work.r, &work.z, &work.q, &work.spare_q};
-    for (int i = 0; i < MU_COUNT(whole); i++)
-        *whole[i] = mu_memory_take(memory, MU_MEMORY_WORKSPACE, dtype, extent.elements);
-    for (int i = 0; i < MU_COUNT(square); i++)
-        *square[i] = mu_memory_take(memory, MU_MEMORY_WORKSPACE, dtype, extent.side * extent.side);
+    work.x = mu_memory_take(memory, MU_MEMORY_WORKSPACE, dtype, extent.elements);
+    work.spare_x = mu_memory_take(memory, MU_MEMORY_WORKSPACE, dtype, extent.elements);
+    work.r = mu_memory_take(memory, MU_MEMORY_WORKSPACE, dtype, square);
+    work.z = mu_memory_take(memory, MU_MEMORY_WORKSPACE, dtype, square);
+    work.q = mu_memory_take(memory, MU_MEMORY_WORKSPACE, dtype, square);
+    work.spare_q = mu_memory_take(memory, MU_MEMORY_WORKSPACE, dtype, square);
     work.squares =
         mu_memory_take_bytes(memory, MU_MEMORY_WORKSPACE, extent.rows * (int64_t)sizeof(double));
     return work;
