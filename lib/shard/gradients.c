@@ -1,52 +1,62 @@
 #include "shard/gradients.h"
 
+/* Member j of each team serves the j-th part of the holders. A team of one serves them all. */
+static void plan_hops(mu_gradients *gradients)
+{
+    const mu_comm *comm = gradients->sharding->comm;
+    int team = gradients->team, teams = comm->ranks / team, member = comm->rank % team;
+    mu_peers mates = {comm->rank - member, 1, team}, served = {member * teams, 1, teams};
+    mu_peers servers = {comm->rank / teams, team, teams};
+    mu_range all = {0, comm->ranks}, part = {served.first, teams}, own = {comm->rank, 1};
+    gradients->in_team = (mu_hop){gradients->sharding, mates, mates, all, part, .unit = MU_NO_UNIT};
+    gradients->to_holders =
+        (mu_hop){gradients->sharding, servers, served, part, own, .unit = MU_NO_UNIT};
+}
+
 bool mu_gradients_init(mu_gradients *gradients, const mu_sharding *sharding, int64_t micro_batches,
                        int64_t sum_group, mu_error *error)
 {
     const mu_layout *layout = sharding->layout;
+    int64_t group = sharding->stage == 1 ? 1 : mu_min(sum_group, micro_batches);
+    int team = sharding->comm->ranks % group == 0 ? (int)group : 1;
     *gradients = (mu_gradients){
         .sharding = sharding,
         .rounds = mu_rounds_deal(micro_batches, sum_group, sharding->stage, sharding->comm->ranks),
-        .held_group = sharding->stage == 1 ? 1 : mu_min(sum_group, micro_batches),
-        .travelling = MU_NO_UNIT,
+        .team = team,
+        .held_group = group / team,
     };
+    plan_hops(gradients);
     return (gradients->hand_sums = mu_allocate(layout->unit_count, sizeof(mu_buffer), error)) &&
            (gradients->group_sums =
                 mu_allocate(layout->parameter_count, sizeof(mu_buffer), error)) &&
            (gradients->totals = mu_allocate(layout->parameter_count, sizeof(mu_buffer), error));
 }
 
+static mu_buffer take_sums(mu_memory *memory, int64_t count)
+{
+    return mu_memory_take(memory, MU_MEMORY_GRADIENTS, MU_FP32, count);
+}
+
 void mu_gradients_take_memory(mu_gradients *gradients, mu_memory *memory)
 {
     const mu_layout *layout = gradients->sharding->layout;
     const mu_comm *comm = gradients->sharding->comm;
-    mu_dtype dtype = gradients->sharding->dtype;
-    int64_t largest_unit = 0, largest_share = 0;
     for (int lane = 0; lane < MU_LANES; lane++)
-        gradients->lanes[lane] =
-            mu_memory_take(memory, MU_MEMORY_GRADIENTS, MU_FP32, mu_layout_lane_size(layout, lane));
-    for (int index = 0; index < layout->unit_count; index++) {
-        const mu_unit *unit = &layout->units[index];
-        int64_t share = 0;
-        if (gradients->rounds.hand > 1)
-            gradients->hand_sums[index] =
-                mu_memory_take(memory, MU_MEMORY_GRADIENTS, MU_FP32, unit->size);
-        for (int i = unit->first; i < unit->first + unit->count; i++) {
-            int64_t count =
-                mu_parameter_share(&layout->parameters[i], comm->ranks, comm->rank).count;
-            gradients->totals[i] = mu_memory_take(memory, MU_MEMORY_GRADIENTS, MU_FP32, count);
-            if (gradients->held_group > 1)
-                gradients->group_sums[i] =
-                    mu_memory_take(memory, MU_MEMORY_GRADIENTS, MU_FP32, count);
-            share += count;
-        }
-        largest_unit = mu_max(largest_unit, unit->size);
-        largest_share = mu_max(largest_share, share);
+        gradients->lanes[lane] = take_sums(memory, mu_layout_lane_size(layout, lane));
+    for (int i = 0; gradients->rounds.hand > 1 && i < layout->unit_count; i++)
+        gradients->hand_sums[i] = take_sums(memory, layout->units[i].size);
+    for (int i = 0; i < layout->parameter_count; i++) {
+        int64_t count = mu_parameter_share(&layout->parameters[i], comm->ranks, comm->rank).count;
+        gradients->totals[i] = take_sums(memory, count);
+        if (gradients->held_group > 1)
+            gradients->group_sums[i] = take_sums(memory, count);
     }
-    if (dtype != MU_FP32 && comm->ranks > 1)
-        gradients->outgoing = mu_memory_take(memory, MU_MEMORY_GRADIENTS, dtype, largest_unit);
-    gradients->incoming =
-        mu_memory_take(memory, MU_MEMORY_GRADIENTS, dtype, largest_share * (comm->ranks - 1));
+    if (gradients->team > 1) {
+        mu_hop_take_memory(&gradients->in_team, memory);
+        gradients->team_sum =
+            take_sums(memory, mu_hop_largest(gradients->sharding, gradients->in_team.gets));
+    }
+    mu_hop_take_memory(&gradients->to_holders, memory);
 }
 
 void mu_gradients_free(mu_gradients *gradients)
@@ -66,114 +76,107 @@ mu_buffer mu_gradients_scratch(const mu_gradients *gradients, int unit)
     return gradients->lanes[gradients->sharding->layout->units[unit].lane];
 }
 
-/* The sum of this rank's hand for a unit, not yet rounded. */
-static mu_buffer own_term(const mu_gradients *gradients, int unit)
-{
-    return gradients->rounds.hand > 1 ? gradients->hand_sums[unit]
-                                      : mu_gradients_scratch(gradients, unit);
-}
-
-static bool has_term(const mu_gradients *gradients, int rank)
-{
-    return mu_rounds_hand(gradients->rounds, gradients->round, rank).count > 0;
-}
-
-static void send_unit(mu_gradients *gradients, int index)
-{
-    const mu_sharding *sharding = gradients->sharding;
-    const mu_unit *unit = &sharding->layout->units[index];
-    mu_comm *comm = sharding->comm;
-    int64_t size = mu_dtype_size(sharding->dtype);
-    bool sends = has_term(gradients, comm->rank);
-    mu_buffer term = own_term(gradients, index), incoming = gradients->incoming;
-    if (sends && gradients->outgoing.data) {
-        sharding->device->ops->convert(sharding->device, gradients->outgoing, term, unit->size);
-        term = gradients->outgoing;
-    }
-    for (int i = unit->first; i < unit->first + unit->count; i++) {
-        const mu_parameter *parameter = &sharding->layout->parameters[i];
-        mu_range mine = mu_parameter_share(parameter, comm->ranks, comm->rank);
-        for (int peer = 0; peer < comm->ranks; peer++) {
-            mu_range theirs = mu_parameter_share(parameter, comm->ranks, peer);
-            if (peer != comm->rank && has_term(gradients, peer)) {
-                comm->ops->post(comm, MU_CHANNEL_GRADIENTS,
-                                (mu_transfer){peer, false, incoming.data, mine.count * size});
-                incoming = mu_buffer_at(incoming, mine.count);
-            }
-            if (peer != comm->rank && sends)
-                comm->ops->post(
-                    comm, MU_CHANNEL_GRADIENTS,
-                    (mu_transfer){peer, true,
-                                  mu_buffer_at(term, parameter->offset + theirs.first).data,
-                                  theirs.count * size});
-        }
-    }
-    comm->ops->start(comm, MU_CHANNEL_GRADIENTS);
-    gradients->travelling = index;
-}
-
-/* Adds the step's `position`-th term to our rows of a parameter. */
-static void add_term(mu_gradients *gradients, int parameter, mu_buffer term, int64_t position,
-                     int64_t count)
+static void accumulate(const mu_gradients *gradients, mu_buffer sum, mu_buffer term, bool first,
+                       int64_t count)
 {
     mu_device *device = gradients->sharding->device;
-    mu_dtype dtype = gradients->sharding->dtype;
-    int64_t group = gradients->held_group;
-    if (group > 1) {
-        device->ops->accumulate(device, gradients->group_sums[parameter], term, dtype,
-                                position % group == 0, count);
-        if ((position + 1) % group != 0 && position + 1 < gradients->rounds.micro_batches)
-            return;
-        term = gradients->group_sums[parameter];
-    }
-    device->ops->accumulate(device, gradients->totals[parameter], term, dtype, position < group,
-                            count);
+    device->ops->accumulate(device, sum, term, gradients->sharding->dtype, first, count);
 }
 
-static void receive_unit(mu_gradients *gradients)
+/* How many hands were played before this round's. */
+static int64_t earlier_hands(const mu_gradients *gradients)
 {
-    if (gradients->travelling == MU_NO_UNIT)
-        return;
-    const mu_layout *layout = gradients->sharding->layout;
-    const mu_unit *unit = &layout->units[gradients->travelling];
-    mu_comm *comm = gradients->sharding->comm;
-    mu_buffer own = own_term(gradients, gradients->travelling), incoming = gradients->incoming;
-    int64_t first_position = gradients->round / gradients->rounds.hand * comm->ranks;
-    comm->ops->wait(comm, MU_CHANNEL_GRADIENTS);
-    for (int i = unit->first; i < unit->first + unit->count; i++) {
-        mu_range mine = mu_parameter_share(&layout->parameters[i], comm->ranks, comm->rank);
-        for (int rank = 0; rank < comm->ranks && has_term(gradients, rank); rank++) {
-            mu_buffer term = rank == comm->rank
-                                 ? mu_buffer_at(own, layout->parameters[i].offset + mine.first)
-                                 : incoming;
-            add_term(gradients, i, term, first_position + rank, mine.count);
-            if (rank != comm->rank)
-                incoming = mu_buffer_at(incoming, mine.count);
-        }
+    return gradients->round / gradients->rounds.hand * gradients->rounds.ranks;
+}
+
+static void add_for_team(void *context, const mu_term *term)
+{
+    const mu_gradients *gradients = context;
+    accumulate(gradients, mu_buffer_at(gradients->team_sum, term->place.first), term->values,
+               term->source == 0, term->place.count);
+}
+
+static void add_as_holder(void *context, const mu_term *term)
+{
+    const mu_gradients *gradients = context;
+    int64_t group = gradients->held_group, count = term->place.count;
+    int64_t position = earlier_hands(gradients) / gradients->team + term->source;
+    mu_buffer values = term->values;
+    if (group > 1) {
+        accumulate(gradients, gradients->group_sums[term->parameter], values, position % group == 0,
+                   count);
+        if ((position + 1) % group != 0 && position + 1 < gradients->rounds.micro_batches)
+            return;
+        values = gradients->group_sums[term->parameter];
     }
-    gradients->travelling = MU_NO_UNIT;
+    accumulate(gradients, gradients->totals[term->parameter], values, position < group, count);
+}
+
+/* The ranks that have a hand in this round are the first so many. */
+static mu_range active_ranks(const mu_gradients *gradients)
+{
+    int64_t hands = mu_divide_up(gradients->rounds.micro_batches, gradients->rounds.hand);
+    return (mu_range){0, mu_min(hands - earlier_hands(gradients), gradients->rounds.ranks)};
+}
+
+static int active_mates(const mu_gradients *gradients)
+{
+    return (int)mu_range_overlap(active_ranks(gradients),
+                                 (mu_range){gradients->in_team.sources.first, gradients->team})
+        .count;
+}
+
+static void send_to_holders(mu_gradients *gradients, int unit, mu_buffer term)
+{
+    int teams = (int)mu_divide_up(active_ranks(gradients).count, gradients->team);
+    mu_hop_post(&gradients->to_holders, unit, term, active_mates(gradients) > 0, teams);
+}
+
+static bool is_travelling(const mu_gradients *gradients)
+{
+    return gradients->in_team.unit != MU_NO_UNIT || gradients->to_holders.unit != MU_NO_UNIT;
+}
+
+/* Takes the units that are under way one hop further, and sets off `unit`, if there is one. */
+static void advance(mu_gradients *gradients, int unit, mu_buffer term)
+{
+    mu_comm *comm = gradients->sharding->comm;
+    if (is_travelling(gradients))
+        comm->ops->wait(comm, MU_CHANNEL_GRADIENTS);
+    if (gradients->to_holders.unit != MU_NO_UNIT)
+        mu_hop_collect(&gradients->to_holders, add_as_holder, gradients);
+    int summed = gradients->in_team.unit;
+    if (summed != MU_NO_UNIT) {
+        mu_hop_collect(&gradients->in_team, add_for_team, gradients);
+        send_to_holders(gradients, summed, gradients->team_sum);
+    }
+    if (unit != MU_NO_UNIT && gradients->team > 1)
+        mu_hop_post(&gradients->in_team, unit, term, comm->rank < active_ranks(gradients).count,
+                    active_mates(gradients));
+    else if (unit != MU_NO_UNIT)
+        send_to_holders(gradients, unit, term);
+    if (is_travelling(gradients))
+        comm->ops->start(comm, MU_CHANNEL_GRADIENTS);
 }
 
 void mu_gradients_submit(mu_gradients *gradients, int unit)
 {
     const mu_sharding *sharding = gradients->sharding;
     mu_rounds rounds = gradients->rounds;
+    mu_buffer scratch = mu_gradients_scratch(gradients, unit);
     if (rounds.hand > 1 &&
         mu_rounds_micro_batch(rounds, gradients->round, sharding->comm->rank) >= 0)
-        sharding->device->ops->accumulate(sharding->device, gradients->hand_sums[unit],
-                                          mu_gradients_scratch(gradients, unit), sharding->dtype,
-                                          gradients->round % rounds.hand == 0,
-                                          sharding->layout->units[unit].size);
-    if (!mu_rounds_hand_ends(rounds, gradients->round))
-        return;
-    receive_unit(gradients);
-    send_unit(gradients, unit);
+        accumulate(gradients, gradients->hand_sums[unit], scratch,
+                   gradients->round % rounds.hand == 0, sharding->layout->units[unit].size);
+    if (mu_rounds_hand_ends(rounds, gradients->round))
+        advance(gradients, unit, rounds.hand > 1 ? gradients->hand_sums[unit] : scratch);
     /* With nothing to wait for, add the unit while it is still in the cache. */
     if (sharding->comm->ranks == 1)
-        receive_unit(gradients);
+        mu_gradients_end_round(gradients);
 }
 
 void mu_gradients_end_round(mu_gradients *gradients)
 {
-    receive_unit(gradients);
+    while (is_travelling(gradients))
+        advance(gradients, MU_NO_UNIT, (mu_buffer){0});
 }

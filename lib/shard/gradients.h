@@ -3,27 +3,33 @@
  *
  * It has one definition at every stage and rank count. Each micro-batch's gradient is rounded to
  * the run's dtype. `sum_group` consecutive ones are added in order in fp32, and rounded again.
- * Those sums are added in order in fp32. At stage 1 a group is added by the rank that made it; at
- * stages 2 and 3, by the holder. A unit travels while the backward pass works on the next.
+ * Those sums are added in order in fp32. Only the place where a group is added varies:
+ *
+ * - At stage 1, on the rank that made it.
+ * - If the ranks divide into teams of `sum_group`, within the team that made it, each member adding
+ *   some of the rows. A team is normally a node, so that only sums cross the network.
+ * - Otherwise, on the holder.
+ *
+ * A unit makes one hop while the backward pass works on the next.
  */
 #pragma once
 
+#include "shard/hop.h"
 #include "shard/rounds.h"
-#include "shard/weights.h"
 
 typedef struct {
     const mu_sharding *sharding;
     mu_rounds rounds;
+    int team;           /* ranks; 1 if there are no teams */
     int64_t held_group; /* how many of the terms that a holder receives make one group */
     int64_t round;
 
     mu_buffer lanes[MU_LANES]; /* fp32: one micro-batch's gradient of a unit */
     mu_buffer *hand_sums;      /* per unit, fp32; with hands of more than one */
-    mu_buffer outgoing;        /* a unit in the run's dtype; unless that is fp32 */
-    mu_buffer incoming;        /* every other rank's terms for our rows of a unit */
+    mu_hop in_team, to_holders;
+    mu_buffer team_sum;    /* fp32: the rows of a unit that we add for our team */
     mu_buffer *group_sums; /* per parameter, fp32, our rows; with held groups of more than one */
     mu_buffer *totals;     /* per parameter, fp32, our rows: the result */
-    int travelling;        /* a unit, or MU_NO_UNIT */
 } mu_gradients;
 
 bool mu_gradients_init(mu_gradients *gradients, const mu_sharding *sharding, int64_t micro_batches,

@@ -51,6 +51,18 @@ def test_stages_and_rank_counts(new_run, dtype):
     assert_same_run(moving, steady)
 
 
+@pytest.mark.parametrize(
+    ("ranks", "group", "batch", "dtype", "stage"),
+    [(4, 2, 13, "bf16", 2), (6, 3, 19, "fp32", 3), (6, 2, 5, "fp16", 2), (3, 7, 6, "bf16", 3)],
+)
+def test_groups_that_are_added_by_teams_of_ranks(new_run, ranks, group, batch, dtype, stage):
+    keys = {"train.dtype": dtype, "train.sum_group": group, "train.batch_size": batch}
+    run, steady = new_run(keys | {"train.zero_stage": stage}), new_run(keys)
+    steady.train()
+    run.train(ranks=ranks)
+    assert_same_run(run, steady)
+
+
 @pytest.mark.parametrize("stage", [1, 2, 3])
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
 def test_16_bit_momentum_saved_as_fp32(new_run, stage, dtype):
