@@ -1,16 +1,14 @@
 #include "shard/gradients.h"
 
-/* Member j of each team serves the j-th part of the holders. A team of one serves them all. */
 static void plan_hops(mu_gradients *gradients)
 {
-    const mu_comm *comm = gradients->sharding->comm;
-    int team = gradients->team, teams = comm->ranks / team, member = comm->rank % team;
-    mu_peers mates = {comm->rank - member, 1, team}, served = {member * teams, 1, teams};
-    mu_peers servers = {comm->rank / teams, team, teams};
-    mu_range all = {0, comm->ranks}, part = {served.first, teams}, own = {comm->rank, 1};
-    gradients->in_team = (mu_hop){gradients->sharding, mates, mates, all, part, .unit = MU_NO_UNIT};
+    const mu_sharding *sharding = gradients->sharding;
+    mu_team team = mu_team_of(sharding->comm->rank, sharding->comm->ranks, sharding->team);
+    mu_range all = {0, sharding->comm->ranks}, own = {sharding->comm->rank, 1},
+             part = {team.served.first, team.served.count};
+    gradients->in_team = (mu_hop){sharding, team.mates, team.mates, all, part, .unit = MU_NO_UNIT};
     gradients->to_holders =
-        (mu_hop){gradients->sharding, servers, served, part, own, .unit = MU_NO_UNIT};
+        (mu_hop){sharding, team.servers, team.served, part, own, .unit = MU_NO_UNIT};
 }
 
 bool mu_gradients_init(mu_gradients *gradients, const mu_sharding *sharding, int64_t micro_batches,
@@ -18,7 +16,7 @@ bool mu_gradients_init(mu_gradients *gradients, const mu_sharding *sharding, int
 {
     const mu_layout *layout = sharding->layout;
     int64_t group = sharding->stage == 1 ? 1 : mu_min(sum_group, micro_batches);
-    int team = sharding->comm->ranks % group == 0 ? (int)group : 1;
+    int team = (int)mu_max(sharding->team, 1);
     *gradients = (mu_gradients){
         .sharding = sharding,
         .rounds = mu_rounds_deal(micro_batches, sum_group, sharding->stage, sharding->comm->ranks),

@@ -7,7 +7,7 @@
  *
  * - At stage 1, on the rank that made it.
  * - If the ranks divide into teams of `sum_group`, within the team that made it, each member adding
- *   some of the rows. A team is normally a node, so that only sums cross the network.
+ *   some of the rows (shard/team.h). So only sums cross the network.
  * - Otherwise, on the holder.
  *
  * A unit makes one hop while the backward pass works on the next.

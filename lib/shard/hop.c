@@ -2,10 +2,7 @@
 
 static mu_range elements_of(const mu_sharding *sharding, int index, mu_range holders)
 {
-    const mu_parameter *parameter = &sharding->layout->parameters[index];
-    int64_t each = mu_divide_up(parameter->rows, sharding->comm->ranks) * parameter->columns;
-    return mu_range_overlap((mu_range){holders.first * each, holders.count * each},
-                            (mu_range){0, parameter->rows * parameter->columns});
+    return mu_held_by(&sharding->layout->parameters[index], sharding->comm->ranks, holders);
 }
 
 static int64_t unit_elements(const mu_sharding *sharding, const mu_unit *unit, mu_range holders)
@@ -24,16 +21,11 @@ int64_t mu_hop_largest(const mu_sharding *sharding, mu_range holders)
     return largest;
 }
 
-static int peer_at(mu_peers peers, int index)
-{
-    return peers.first + index * peers.stride;
-}
-
 static int others_among(mu_peers peers, int rank)
 {
     int others = 0;
     for (int i = 0; i < peers.count; i++)
-        others += peer_at(peers, i) != rank;
+        others += mu_peer_at(peers, i) != rank;
     return others;
 }
 
@@ -71,8 +63,8 @@ static void send_term(const mu_hop *hop, const mu_unit *unit)
         for (int sink = 0; sink < hop->sinks.count; sink++) {
             int64_t count =
                 elements_of(sharding, i, (mu_range){hop->has.first + sink * span, span}).count;
-            if (peer_at(hop->sinks, sink) != sharding->comm->rank)
-                post(hop, peer_at(hop->sinks, sink), true, term, count);
+            if (mu_peer_at(hop->sinks, sink) != sharding->comm->rank)
+                post(hop, mu_peer_at(hop->sinks, sink), true, term, count);
             term = mu_buffer_at(term, count);
         }
     }
@@ -88,9 +80,9 @@ void mu_hop_post(mu_hop *hop, int unit, mu_buffer term, bool sends, int present)
     for (int i = members->first; i < members->first + members->count; i++) {
         int64_t count = elements_of(hop->sharding, i, hop->gets).count;
         for (int source = 0; source < present; source++) {
-            if (peer_at(hop->sources, source) == hop->sharding->comm->rank)
+            if (mu_peer_at(hop->sources, source) == hop->sharding->comm->rank)
                 continue;
-            post(hop, peer_at(hop->sources, source), false, incoming, count);
+            post(hop, mu_peer_at(hop->sources, source), false, incoming, count);
             incoming = mu_buffer_at(incoming, count);
         }
     }
@@ -107,7 +99,7 @@ void mu_hop_collect(mu_hop *hop, void (*add)(void *context, const mu_term *term)
         mu_range has = elements_of(hop->sharding, i, hop->has),
                  gets = elements_of(hop->sharding, i, hop->gets);
         for (int source = 0; source < hop->present && gets.count > 0; source++) {
-            bool ours = peer_at(hop->sources, source) == hop->sharding->comm->rank;
+            bool ours = mu_peer_at(hop->sources, source) == hop->sharding->comm->rank;
             add(context, &(mu_term){i,
                                     source,
                                     {place, gets.count},

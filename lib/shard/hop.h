@@ -8,11 +8,6 @@
 
 #include "shard/weights.h"
 
-/* The ranks first, first + stride, ... */
-typedef struct {
-    int first, stride, count;
-} mu_peers;
-
 typedef struct {
     const mu_sharding *sharding;
     mu_peers sources, sinks;

@@ -46,47 +46,86 @@ void mu_weights_free(mu_weights *weights)
     free(weights->slots);
 }
 
-static void gather_parameter(mu_weights *weights, int index, mu_buffer whole)
+/* We send the rows of `ours` to the sinks; source i sends those of the i-th range like `first`. */
+typedef struct {
+    mu_peers sinks, sources;
+    mu_range ours, first;
+} spreading;
+
+static void post(const mu_weights *weights, const mu_parameter *parameter, int peer, bool sends,
+                 mu_range holders)
 {
-    mu_device *device = weights->sharding->device;
     mu_comm *comm = weights->sharding->comm;
-    const mu_parameter *parameter = &weights->sharding->layout->parameters[index];
-    int64_t size = mu_dtype_size(whole.dtype);
-    mu_range mine = mu_parameter_share(parameter, comm->ranks, comm->rank);
-    mu_buffer own = mu_buffer_at(whole, mine.first);
-    if (own.data != weights->masters[index].data)
-        device->ops->convert(device, own, weights->masters[index], mine.count);
-    for (int distance = 1; distance < comm->ranks; distance++) {
-        int peer = (comm->rank + distance) % comm->ranks;
-        mu_range theirs = mu_parameter_share(parameter, comm->ranks, peer);
-        comm->ops->post(comm, MU_CHANNEL_WEIGHTS,
-                        (mu_transfer){peer, false, mu_buffer_at(whole, theirs.first).data,
-                                      theirs.count * size});
-        comm->ops->post(comm, MU_CHANNEL_WEIGHTS,
-                        (mu_transfer){peer, true, own.data, mine.count * size});
+    mu_range elements = mu_held_by(parameter, comm->ranks, holders);
+    mu_buffer place =
+        mu_buffer_at(slot_of(weights, parameter->unit)->buffer, parameter->offset + elements.first);
+    if (peer != comm->rank)
+        comm->ops->post(
+            comm, MU_CHANNEL_WEIGHTS,
+            (mu_transfer){peer, sends, place.data, elements.count * mu_dtype_size(place.dtype)});
+}
+
+static void spread(const mu_weights *weights, int unit, spreading s)
+{
+    const mu_layout *layout = weights->sharding->layout;
+    mu_comm *comm = weights->sharding->comm;
+    const mu_parameter *parameters = &layout->parameters[layout->units[unit].first];
+    for (int p = 0; p < layout->units[unit].count; p++) {
+        for (int i = 0; i < s.sources.count; i++)
+            post(weights, &parameters[p], mu_peer_at(s.sources, i), false,
+                 (mu_range){s.first.first + i * s.first.count, s.first.count});
+        for (int i = 0; i < s.sinks.count; i++)
+            post(weights, &parameters[p], mu_peer_at(s.sinks, i), true, s.ours);
     }
+    comm->ops->start(comm, MU_CHANNEL_WEIGHTS);
+}
+
+static mu_team team_of(const mu_sharding *sharding)
+{
+    return mu_team_of(sharding->comm->rank, sharding->comm->ranks, sharding->team);
 }
 
 static void await_arrival(mu_weights *weights)
 {
+    if (weights->arriving == MU_NO_UNIT)
+        return;
     mu_comm *comm = weights->sharding->comm;
-    if (weights->arriving != MU_NO_UNIT)
+    mu_team team = team_of(weights->sharding);
+    comm->ops->wait(comm, MU_CHANNEL_WEIGHTS);
+    if (team.mates.count > 1) {
+        /* Rows that we hold and a mate serves come back with the bits they left with. */
+        mu_range part = {team.served.first, team.served.count};
+        spread(weights, weights->arriving,
+               (spreading){team.mates, team.mates, part, {0, part.count}});
         comm->ops->wait(comm, MU_CHANNEL_WEIGHTS);
+    }
     weights->arriving = MU_NO_UNIT;
+}
+
+static void place_own_rows(const mu_weights *weights, int index, mu_buffer slot)
+{
+    const mu_sharding *sharding = weights->sharding;
+    const mu_parameter *parameter = &sharding->layout->parameters[index];
+    mu_range mine = mu_parameter_share(parameter, sharding->comm->ranks, sharding->comm->rank);
+    mu_buffer own = mu_buffer_at(slot, parameter->offset + mine.first);
+    if (own.data != weights->masters[index].data)
+        sharding->device->ops->convert(sharding->device, own, weights->masters[index], mine.count);
 }
 
 static void fetch(mu_weights *weights, int unit)
 {
-    const mu_layout *layout = weights->sharding->layout;
-    mu_comm *comm = weights->sharding->comm;
+    const mu_sharding *sharding = weights->sharding;
+    const mu_unit *members = &sharding->layout->units[unit];
     mu_weight_slot *slot = slot_of(weights, unit);
     if (slot->unit == unit)
         return;
     await_arrival(weights);
-    for (int i = layout->units[unit].first;
-         i < layout->units[unit].first + layout->units[unit].count; i++)
-        gather_parameter(weights, i, mu_buffer_at(slot->buffer, layout->parameters[i].offset));
-    comm->ops->start(comm, MU_CHANNEL_WEIGHTS);
+    for (int i = members->first; i < members->first + members->count; i++)
+        place_own_rows(weights, i, slot->buffer);
+    mu_team team = team_of(sharding);
+    spread(
+        weights, unit,
+        (spreading){team.servers, team.served, {sharding->comm->rank, 1}, {team.served.first, 1}});
     slot->unit = weights->arriving = unit;
 }
 

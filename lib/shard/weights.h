@@ -2,13 +2,14 @@
  * The weights: each rank's rows in fp32 (the masters), and whole units in the run's dtype (the
  * working weights). A unit is gathered into its slot when a pass asks for it and it is not there.
  * At stages 1 and 2 each unit has its own slot, so that happens once per update; at stage 3 the
- * units of a lane share one. All ranks ask for the same units in the same order.
+ * units of a lane share one. All ranks ask for the same units in the same order. Rows
+ * first go to their servers (shard/team.h), which share them with their teams on arrival.
  */
 #pragma once
 
 #include "comm/comm.h"
 #include "device/memory.h"
-#include "shard/layout.h"
+#include "shard/team.h"
 
 /* What the sharded parts of a rank are made from. It outlives them. */
 typedef struct {
@@ -17,6 +18,7 @@ typedef struct {
     const mu_layout *layout;
     mu_dtype dtype;
     int stage;
+    int team; /* from mu_team_size */
 } mu_sharding;
 
 typedef struct {

@@ -49,8 +49,11 @@ mu_trainer *mu_trainer_create(const mu_config *config, mu_plan *plan, mu_device 
     trainer->plan = *plan;
     *plan = (mu_plan){0};
     const mu_settings *settings = &trainer->plan.settings;
-    trainer->sharding = (mu_sharding){device, comm, &config->layout, settings->train.dtype,
-                                      (int)settings->train.zero_stage};
+    int stage = (int)settings->train.zero_stage;
+    int team = mu_team_size(comm->ranks, stage, mu_settings_micro_batches(settings),
+                            settings->train.sum_group);
+    trainer->sharding =
+        (mu_sharding){device, comm, &config->layout, settings->train.dtype, stage, team};
     trainer->memory = (mu_memory){device};
     trainer->saver =
         (mu_saver){store, comm, &trainer->state.tensors, settings->checkpoint.background};

@@ -53,7 +53,13 @@ def test_stages_and_rank_counts(new_run, dtype):
 
 @pytest.mark.parametrize(
     ("ranks", "group", "batch", "dtype", "stage"),
-    [(4, 2, 13, "bf16", 2), (6, 3, 19, "fp32", 3), (6, 2, 5, "fp16", 2), (3, 7, 6, "bf16", 3)],
+    [
+        (4, 2, 13, "fp32", 2),
+        (4, 2, 13, "bf16", 2),
+        (6, 3, 19, "fp32", 3),
+        (6, 2, 5, "fp16", 2),
+        (3, 7, 6, "bf16", 3),
+    ],
 )
 def test_groups_that_are_added_by_teams_of_ranks(new_run, ranks, group, batch, dtype, stage):
     keys = {"train.dtype": dtype, "train.sum_group": group, "train.batch_size": batch}

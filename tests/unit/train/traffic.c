@@ -1,0 +1,101 @@
+#include "train/traffic.h"
+
+#include "device/cpu/cpu.h"
+#include "train/trainer.h"
+
+typedef struct {
+    mu_comm comm;
+    flow *flows[MU_CHANNELS];
+} counter;
+
+static void count(mu_comm *comm, mu_channel channel, mu_transfer transfer)
+{
+    flow *f = ((counter *)comm)->flows[channel];
+    bool local = transfer.peer < comm->node_ranks;
+    if (!transfer.sends || transfer.bytes == 0)
+        return;
+    *(local ? &f->within_node : &f->across_nodes) += (double)transfer.bytes;
+    f->messages += !local;
+}
+
+static void no_convert(mu_device *device, mu_buffer out, mu_buffer in, int64_t elements)
+{
+}
+
+static void no_accumulate(mu_device *device, mu_buffer sum, mu_buffer term, mu_dtype through,
+                          bool first, int64_t elements)
+{
+}
+
+static void no_download(mu_device *device, void *to, const void *from, int64_t bytes)
+{
+}
+
+static void no_jobs(mu_device *device, int64_t jobs, int lanes, mu_device_job *job, void *context)
+{
+}
+
+/* A pass without samples makes just the transfers. */
+static traffic walk_through_step(mu_trainer *trainer, counter *c)
+{
+    traffic t = {.muon_flops = trainer->optimizer.blocks.highest_load};
+    const mu_model *model = &trainer->model;
+    c->flows[MU_CHANNEL_WEIGHTS] = &t.weights;
+    c->flows[MU_CHANNEL_GRADIENTS] = &t.gradients;
+    for (int64_t round = 0; round < mu_rounds_count(trainer->gradients.rounds); round++) {
+        mu_gradients_begin_round(&trainer->gradients, round);
+        mu_model_pass(&trainer->model, &trainer->weights, &trainer->gradients,
+                      &(mu_micro_batch){0});
+        mu_gradients_end_round(&trainer->gradients);
+        t.pass_flops += mu_model_flops_per_token(&model->config, model->seq_len) *
+                        (double)(model->most_samples * model->seq_len);
+    }
+    c->flows[MU_CHANNEL_GRADIENTS] = &t.muon;
+    mu_blocks_send(&trainer->optimizer.blocks, trainer->gradients.totals);
+    mu_blocks_finish(&trainer->optimizer.blocks);
+    c->flows[MU_CHANNEL_WEIGHTS] = c->flows[MU_CHANNEL_GRADIENTS] = NULL;
+    for (mu_memory_kind kind = 0; kind < MU_MEMORY_HOST; kind++)
+        t.memory += (double)trainer->memory.taken[kind];
+    return t;
+}
+
+static void require(bool ok, const mu_error *error)
+{
+    if (!ok) {
+        fprintf(stderr, "%s\n", error->text);
+        abort();
+    }
+}
+
+traffic traffic_of(json_t *config, int ranks, int ranks_per_node)
+{
+    mu_error error;
+    mu_config parsed;
+    require(mu_config_parse(&parsed, config, ".", &error), &error);
+    mu_device *cpu = mu_cpu_open(NULL, 1, &error);
+    require(cpu, &error);
+    const mu_device_ops *real = cpu->ops;
+    mu_device_ops dry = *real;
+    dry.convert = no_convert;
+    dry.accumulate = no_accumulate;
+    dry.download = no_download;
+    dry.for_each = no_jobs;
+    cpu->ops = &dry;
+
+    counter c = {mu_comm_alone(1, ranks)};
+    mu_comm_ops counting = *c.comm.ops;
+    counting.post = count;
+    c.comm.ops = &counting;
+    c.comm.node_ranks = ranks_per_node;
+
+    mu_plan plan;
+    mu_plan_fresh(&plan, &parsed, &(mu_situation){ranks, {ranks, ranks / ranks_per_node}});
+    mu_trainer *trainer = mu_trainer_create(&parsed, &plan, cpu, &c.comm, NULL, &error);
+    require(trainer, &error);
+    traffic t = walk_through_step(trainer, &c);
+    mu_trainer_destroy(trainer);
+    cpu->ops = real;
+    real->close(cpu);
+    mu_config_free(&parsed);
+    return t;
+}
