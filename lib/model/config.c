@@ -52,10 +52,23 @@ const mu_key mu_model_keys[] = {
 static const struct {
     const char *name, *harmless;
 } unsupported[] = {
-    {"hidden_act", "[\"silu\", \"swish\"]"}, {"mlp_bias", "[false]"},
-    {"attention_dropout", "[0, 0.0]"},       {"use_sliding_window", "[false]"},
-    {"partial_rotary_factor", "[1, 1.0]"},   {"rope_interleaved", "[false]"},
-    {"layer_types", "[\"full_attention\"]"}, {"quantization_config", "[]"},
+    {"hidden_act", "[\"silu\", \"swish\"]"},
+    {"mlp_bias", "[false]"},
+    {"attention_dropout", "[0, 0.0]"},
+    {"use_sliding_window", "[false]"},
+    {"sliding_window", "[]"},
+    {"layer_types", "[\"full_attention\"]"},
+    {"is_causal", "[true]"},
+    {"use_bidirectional_attention", "[false]"},
+    {"dual_chunk_attention_config", "[]"},
+    {"attn_logit_softcapping", "[]"},
+    {"final_logit_softcapping", "[]"},
+    {"partial_rotary_factor", "[1, 1.0]"},
+    {"rope_interleaved", "[false]"},
+    {"num_experts", "[0]"},
+    {"num_local_experts", "[0]"},
+    {"quantization_config", "[]"},
+    {"auto_map", "[]"}, /* the model is code of its own */
 };
 
 static bool is_harmless(const json_t *value, const json_t *harmless)
@@ -69,6 +82,9 @@ static bool is_harmless(const json_t *value, const json_t *harmless)
 
 static bool refuse_unsupported(json_t *given, mu_error *error)
 {
+    /* Qwen's configs give a window's size even when they do not use it. */
+    if (json_is_false(json_object_get(given, "use_sliding_window")))
+        json_object_del(given, "sliding_window");
     for (int i = 0; i < MU_COUNT(unsupported); i++) {
         json_t *value = json_object_get(given, unsupported[i].name);
         json_t *harmless = json_loads(unsupported[i].harmless, 0, NULL);
@@ -92,6 +108,7 @@ static bool refuse_typos(json_t *given, mu_error *error)
         mu_suggestion suggestion = {.word = name};
         for (const mu_key *key = mu_model_keys; key->name; key++)
             mu_suggestion_consider(&suggestion, key->name);
+        mu_suggestion_consider(&suggestion, "from");
         if (suggestion.hint.text[0] && !mu_keys_find(mu_model_keys, name))
             return mu_fail(error, MU_CONFIG, "unknown key \"model.%s\"%s", name,
                            suggestion.hint.text);
@@ -114,6 +131,14 @@ static bool lift_rope(json_t *flat, const char *name, mu_error *error)
     json_object_update(flat, rope);
     json_decref(rope);
     return true;
+}
+
+/* Every key in there is mathematics, so none may go unread. */
+static bool refuse_unknown_rope(json_t *given, const char *name, mu_error *error)
+{
+    static const char *const others[] = {"type", "partial_rotary_factor", NULL};
+    return mu_keys_refuse_unknown(mu_model_keys, others, mu_text_of("model.%s.", name).text,
+                                  json_object_get(given, name), error);
 }
 
 static bool complete_heads(json_t *canonical, mu_error *error)
@@ -156,7 +181,9 @@ json_t *mu_model_config_canonical(json_t *given, mu_error *error)
         refuse_typos(flat, error) && refuse_unsupported(flat, error))
         canonical = mu_keys_complete(mu_model_keys, "model.", flat, NULL, error);
     json_decref(flat);
-    if (canonical && !complete_heads(canonical, error)) {
+    if (canonical && !(refuse_unknown_rope(given, "rope_scaling", error) &&
+                       refuse_unknown_rope(given, "rope_parameters", error) &&
+                       complete_heads(canonical, error))) {
         json_decref(canonical);
         return NULL;
     }
@@ -168,4 +195,47 @@ mu_model_config mu_model_config_bind(json_t *canonical)
     mu_model_config config = {0};
     mu_keys_bind(mu_model_keys, canonical, &config);
     return config;
+}
+
+/* In the form of transformers 4, which 5 reads too. */
+static void nest_rope(json_t *config, mu_rope_type type)
+{
+    static const char *const names[] = {"rope_type", "factor", "low_freq_factor",
+                                        "high_freq_factor", "original_max_position_embeddings"};
+    static const int used[] = {[MU_ROPE_DEFAULT] = 0, [MU_ROPE_LINEAR] = 2, [MU_ROPE_LLAMA3] = 5};
+    json_t *scaling = used[type] ? json_object() : json_null();
+    for (int i = 0; i < MU_COUNT(names); i++) {
+        if (i < used[type])
+            json_object_set(scaling, names[i], json_object_get(config, names[i]));
+        json_object_del(config, names[i]);
+    }
+    json_object_set_new(config, "rope_scaling", scaling);
+    json_object_del(config, "rope_parameters");
+}
+
+json_t *mu_model_config_publish(json_t *canonical, json_t *original)
+{
+    static const char *const classes[] = {[MU_LLAMA] = "LlamaForCausalLM",
+                                          [MU_QWEN2] = "Qwen2ForCausalLM",
+                                          [MU_QWEN3] = "Qwen3ForCausalLM"};
+    mu_model_config model = mu_model_config_bind(canonical);
+    json_t *config = json_object();
+    json_object_update(config, original);
+    json_object_update(config, canonical);
+    json_object_set_new(config, "architectures", json_pack("[s]", classes[model.family]));
+    nest_rope(config, model.rope.type);
+    return config;
+}
+
+void mu_model_config_override(json_t *config, json_t *changes)
+{
+    /* The form of transformers 5 would otherwise win over that of 4. */
+    if (json_object_get(changes, "rope_scaling")) {
+        json_t *theta = json_object_get(json_object_get(config, "rope_parameters"), "rope_theta");
+        json_object_set(config, "rope_theta", theta);
+        json_object_del(config, "rope_parameters");
+    }
+    json_object_update_existing(json_object_get(config, "rope_scaling"), changes);
+    json_object_update_existing(json_object_get(config, "rope_parameters"), changes);
+    json_object_update(config, changes);
 }

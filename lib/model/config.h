@@ -30,3 +30,12 @@ extern const mu_key mu_model_keys[];
 json_t *mu_model_config_canonical(json_t *given, mu_error *error);
 
 mu_model_config mu_model_config_bind(json_t *canonical);
+
+/*
+ * A new config.json object for transformers. What does not affect the mathematics, such as the
+ * special tokens, comes from `original`, which may be NULL.
+ */
+json_t *mu_model_config_publish(json_t *canonical, json_t *original);
+
+/* Gives keys of a config.json object other values, wherever it keeps them. */
+void mu_model_config_override(json_t *config, json_t *changes);
