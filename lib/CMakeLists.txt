@@ -23,4 +23,5 @@ target_link_libraries(mu_model PUBLIC mu_shard)
 
 add_subdirectory(optim)
 add_subdirectory(checkpoint)
+add_subdirectory(hub)
 add_subdirectory(train)

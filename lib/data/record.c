@@ -1,6 +1,7 @@
 /*
- * The "data" object of a checkpoint. That of a mixture also has `sources`, each with its `share`
- * and the samples that it had given (`start`) at the position where these shares began (`origin`).
+ * The "data" object of a checkpoint. `text` tells those who use the model that its tokens are
+ * bytes. A mixture also has `sources`, each with its `share` and the samples that it had given
+ * (`start`) at the position where these shares began (`origin`).
  */
 #include "base/json.h"
 #include "base/random.h"
@@ -27,6 +28,8 @@ json_t *mu_data_record(const mu_data *data, int64_t samples)
     json_t *record = json_pack("{sI si si ss}", "samples", (json_int_t)samples, "order_version",
                                ORDER_VERSION, "fingerprint_version", FINGERPRINT_VERSION,
                                "fingerprint", fingerprint_of(data).text);
+    if (mu_data_has_text(data))
+        json_object_set_new(record, "text", json_true());
     if (mixture->count == 1)
         return record;
     json_t *sources = json_array();

@@ -1,0 +1,20 @@
+/* Writes a checkpoint's model as a folder that transformers loads, in a few MiB of memory. */
+#pragma once
+
+#include "base/dtype.h"
+#include "base/fs.h"
+
+#include <jansson.h>
+
+typedef struct {
+    const char *checkpoint;
+    const char *folder;    /* new or empty; it appears whole or not at all */
+    const char *tokenizer; /* a folder, or NULL for the one that the model came from */
+    mu_dtype dtype;
+} mu_export_request;
+
+/*
+ * Returns a new object with "path", "checkpoint", "step", "dtype" and "tokenizer", which is the
+ * folder that it was copied from, "bytes", or null if none is known.
+ */
+json_t *mu_export(const mu_fs *fs, const mu_export_request *request, mu_error *error);
