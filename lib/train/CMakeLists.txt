@@ -2,7 +2,7 @@
 add_library(mu_plan STATIC
   config.c override.c plan.c reconcile.c reconcile_groups.c retune.c rules.c saved_groups.c
   settings.c state.c)
-target_link_libraries(mu_plan PUBLIC mu_checkpoint mu_data mu_model mu_optim)
+target_link_libraries(mu_plan PUBLIC mu_checkpoint mu_data mu_hub mu_model mu_optim)
 
 add_library(mu_train STATIC footprint.c metrics.c restore.c run.c step.c trainer.c)
 target_link_libraries(mu_train PUBLIC mu_plan)

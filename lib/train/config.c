@@ -1,6 +1,7 @@
 #include "train/config.h"
 
 #include "base/json.h"
+#include "hub/folder.h"
 #include "train/override.h"
 
 /* The parts that have tables of their own. */
@@ -122,14 +123,43 @@ static bool parse_settings(mu_config *config, json_t *given, mu_error *error)
     return mu_settings_check(&config->settings, error);
 }
 
+/* Keys beside "from" replace the folder's. */
+static bool read_model_folder(mu_config *config, json_t *model, mu_error *error)
+{
+    const char *from = mu_json_get_text(model, "from");
+    if (!from[0])
+        return mu_fail(error, MU_CONFIG, "model.from must be the path of a folder");
+    for (mu_algorithm algorithm = 0; algorithm < MU_ALGORITHMS; algorithm++) {
+        const json_t *rate = json_object_get(config->grouping.bases[algorithm], "lr");
+        if (!rate || json_is_null(rate))
+            return mu_fail(
+                error, MU_CONFIG,
+                "model.from needs optimizer.%s.lr, since the default is for new weights; "
+                "try 1e-3 for muon and 5e-5 for adamw",
+                mu_algorithms[algorithm].name);
+    }
+    config->model_folder = mu_path_canonical(mu_path_from(config->folder.text, from).text);
+    if (!(config->model_config = mu_hub_read_config(config->model_folder.text, error)))
+        return mu_fail_within(error, "model.from");
+    mu_model_config_override(config->model_config, model);
+    json_object_del(config->model_config, "from");
+    return true;
+}
+
 static bool parse_model(mu_config *config, mu_error *error)
 {
     json_t *model;
     if (!take_part(config->flat, "model", JSON_OBJECT, &model, error))
         return false;
     if (!model)
-        return mu_fail(error, MU_CONFIG, "model is missing: a Hugging Face config.json object");
-    if (!(config->model_values = mu_model_config_canonical(model, error)))
+        return mu_fail(
+            error, MU_CONFIG,
+            "model is missing: a Hugging Face config.json object, or {\"from\": FOLDER}");
+    if (!json_object_get(model, "from"))
+        config->model_config = json_incref(model);
+    else if (!read_model_folder(config, model, error))
+        return false;
+    if (!(config->model_values = mu_model_config_canonical(config->model_config, error)))
         return false;
     config->model = mu_model_config_bind(config->model_values);
     return mu_model_layout(&config->model, &config->layout, error);
@@ -155,6 +185,7 @@ void mu_config_free(mu_config *config)
 {
     mu_layout_free(&config->layout);
     json_decref(config->model_values);
+    json_decref(config->model_config);
     json_decref(config->groups);
     json_decref(config->values);
     json_decref(config->flat);

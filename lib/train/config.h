@@ -16,6 +16,8 @@ typedef struct {
     mu_settings settings;
     mu_grouping grouping;
     json_t *groups;
+    mu_path model_folder; /* of `model.from`, or empty */
+    json_t *model_config; /* the whole config.json object */
     json_t *model_values;
     mu_model_config model;
     mu_layout layout;

@@ -2,6 +2,8 @@
 #include "train/run.h"
 
 #include "base/json.h"
+#include "hub/folder.h"
+#include "hub/tokenizer.h"
 #include "train/footprint.h"
 #include "train/reconcile.h"
 
@@ -77,6 +79,23 @@ static bool restore(mu_run *run, const char *path, bool rehearsal, mu_error *err
     return ok;
 }
 
+static bool check_model_folder(const mu_run *run, mu_plan *plan, mu_error *error)
+{
+    enum { BYTES_AND_SPECIAL_TOKENS = 512 };
+    const mu_config *config = run->setup.config;
+    const char *folder = config->model_folder.text;
+    if (!folder[0])
+        return true;
+    mu_plan_note(plan, "the weights come from %s", folder);
+    if (mu_data_has_text(run->train) && mu_tokenizer_exists(folder) &&
+        config->model.vocab_size > BYTES_AND_SPECIAL_TOKENS)
+        mu_plan_warn(plan,
+                     "data.train has text, which is read as bytes and not as this model's tokens; "
+                     "turn it into those with: muontool prepare --tokenizer '%s' --out FOLDER FILE",
+                     folder);
+    return mu_hub_check(folder, &config->layout, error) || mu_fail_within(error, "model.from");
+}
+
 static bool start_afresh(mu_run *run, bool rehearsal, mu_error *error)
 {
     const mu_config *config = run->setup.config;
@@ -89,7 +108,9 @@ static bool start_afresh(mu_run *run, bool rehearsal, mu_error *error)
     }
     mu_plan plan;
     mu_plan_fresh(&plan, config, &run->situation);
-    return agree(run, create_trainer(run, &plan, rehearsal, &run->trainer, error), error) &&
+    bool ok = create_trainer(run, &plan, rehearsal, &run->trainer, error) &&
+              check_model_folder(run, &run->trainer->plan, error);
+    return agree(run, ok, error) &&
            (rehearsal || agree(run,
                                mu_trainer_allocate(run->trainer, error) &&
                                    mu_trainer_initialize(run->trainer, error),

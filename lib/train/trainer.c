@@ -1,5 +1,7 @@
 #include "train/trainer.h"
 
+#include "hub/folder.h"
+
 static void take_memory(mu_trainer *trainer)
 {
     mu_memory *memory = &trainer->memory;
@@ -96,6 +98,12 @@ bool mu_trainer_initialize(mu_trainer *trainer, mu_error *error)
     const mu_config *config = trainer->config;
     mu_device *device = trainer->sharding.device;
     const mu_comm *comm = trainer->sharding.comm;
+    if (config->model_folder.text[0]) {
+        /* The state lists the master weights first. */
+        mu_tensors masters = {device, trainer->state.tensors.items, config->layout.parameter_count};
+        return mu_hub_load(config->model_folder.text, &masters, error) &&
+               device->ops->finish(device, error);
+    }
     float *values = mu_allocate(PIECE, sizeof *values, error);
     if (!values)
         return false;
