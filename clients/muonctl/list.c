@@ -19,29 +19,14 @@ static bool read_catalog(mu_catalog *catalog, const char *run_dir, mu_error *err
     return mu_catalog_read(catalog, run_dir, error);
 }
 
-static bool find_newest(const char *run_dir, mu_path *path, mu_error *error)
-{
-    mu_catalog catalog;
-    bool ok = read_catalog(&catalog, run_dir, error);
-    int index = 0;
-    while (index < catalog.count && catalog.entries[index].set_aside)
-        index++;
-    if (ok && index == catalog.count)
-        ok = mu_fail(error, MU_DATA, "%s has no checkpoint", run_dir);
-    if (ok)
-        *path = mu_catalog_path(&catalog, index);
-    mu_catalog_free(&catalog);
-    return ok;
-}
-
 bool mu_find_checkpoint(const mu_invocation *invocation, const char *word, mu_path *path,
                         mu_error *error)
 {
     if (!word || is_run_dir(word))
-        return find_newest(word                  ? word
-                           : invocation->run_dir ? invocation->run_dir
-                                                 : ".",
-                           path, error);
+        return mu_catalog_newest(word                  ? word
+                                 : invocation->run_dir ? invocation->run_dir
+                                                       : ".",
+                                 path, error);
     *path = mu_path_of("%s", word);
     if (mu_path_missing(word) && invocation->run_dir)
         *path = mu_path_from(mu_path_from(invocation->run_dir, MU_CHECKPOINTS).text, word);

@@ -43,6 +43,8 @@ static const command commands[] = {
     {"inspect", "[CHECKPOINT]", 0, 1, mu_command_inspect,
      "show a checkpoint, and what a restore would do", mu_inspect_flags},
     {"diff", "FIRST SECOND", 2, 2, mu_command_diff, "show which tensors of two checkpoints differ"},
+    {"export", "CHECKPOINT FOLDER", 2, 2, mu_command_export,
+     "write a model that transformers loads", mu_export_flags},
 };
 
 mu_exit mu_complain(mu_exit status, const mu_error *error)

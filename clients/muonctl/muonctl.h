@@ -28,8 +28,9 @@ mu_command mu_command_status, mu_command_pause, mu_command_resume, mu_command_ch
     mu_command_stop, mu_command_set;
 
 /* Without one. */
-mu_command mu_command_list, mu_command_verify, mu_command_inspect, mu_command_diff;
-extern const mu_key mu_inspect_flags[];
+mu_command mu_command_list, mu_command_verify, mu_command_inspect, mu_command_diff,
+    mu_command_export;
+extern const mu_key mu_inspect_flags[], mu_export_flags[];
 
 /* Prints the error, and returns `status`. */
 mu_exit mu_complain(mu_exit status, const mu_error *error);

@@ -85,3 +85,18 @@ bool mu_catalog_pinned(const mu_catalog *catalog, int index)
 {
     return !mu_path_missing(mu_path_from(mu_catalog_path(catalog, index).text, MU_PIN).text);
 }
+
+bool mu_catalog_newest(const char *run_dir, mu_path *path, mu_error *error)
+{
+    mu_catalog catalog;
+    bool ok = mu_catalog_read(&catalog, run_dir, error);
+    int index = 0;
+    while (index < catalog.count && catalog.entries[index].set_aside)
+        index++;
+    if (ok && index == catalog.count)
+        ok = mu_fail(error, MU_DATA, "%s has no checkpoint", run_dir);
+    if (ok)
+        *path = mu_catalog_path(&catalog, index);
+    mu_catalog_free(&catalog);
+    return ok;
+}

@@ -28,3 +28,6 @@ void mu_catalog_free(mu_catalog *catalog);
 
 mu_path mu_catalog_path(const mu_catalog *catalog, int index);
 bool mu_catalog_pinned(const mu_catalog *catalog, int index);
+
+/* The newest that is not set aside. Fails with MU_DATA if there is none. */
+bool mu_catalog_newest(const char *run_dir, mu_path *path, mu_error *error);

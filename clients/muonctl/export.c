@@ -1,0 +1,41 @@
+/* export: a checkpoint's model as a Hugging Face folder. */
+#include "hub/export.h"
+#include "base/common.h"
+#include "base/json.h"
+#include "cli/print.h"
+#include "muonctl.h"
+
+#define FIELD(name) offsetof(mu_export_request, name)
+
+const mu_key mu_export_flags[] = {
+    {"dtype", MU_KEY_CHOICE, FIELD(dtype), MU_CHOICES("fp32", "bf16", "fp16"),
+     .help = "of the weights: fp32 (the default), bf16 or fp16"},
+    {"tokenizer", MU_KEY_TEXT, FIELD(tokenizer),
+     .help = "a folder with its files; by default that of model.from"},
+    {0},
+};
+
+static void show_export(const json_t *result)
+{
+    const char *tokenizer = mu_json_get_text(result, "tokenizer");
+    mu_print_line(stdout, "exported step %" PRId64 " in %s to %s",
+                  mu_json_get_integer(result, "step"), mu_json_get_text(result, "dtype"),
+                  mu_json_get_text(result, "path"));
+    mu_print_line(stdout, "tokenizer: %s",
+                  tokenizer[0] ? tokenizer : "none, as the run knows of none; see --tokenizer");
+}
+
+mu_exit mu_command_export(const mu_invocation *invocation)
+{
+    mu_path checkpoint;
+    mu_export_request request = {checkpoint.text, invocation->words[1]};
+    mu_keys_bind(mu_export_flags, invocation->flags, &request);
+    mu_error error;
+    json_t *result = NULL;
+    if (mu_find_checkpoint(invocation, invocation->words[0], &checkpoint, &error))
+        result = mu_export(&mu_posix_fs, &request, &error);
+    if (!result)
+        return mu_complain(MU_EXIT_FAILED, &error);
+    mu_present(invocation, result, show_export);
+    return MU_EXIT_DONE;
+}
