@@ -99,9 +99,9 @@ void mu_flags_describe(FILE *stream, const mu_key *keys)
         [MU_KEY_CHOICE] = " NAME", [MU_KEY_TEXT] = " PATH", [MU_KEY_TEXTS] = " KEY=VALUE",
         [MU_KEY_CUSTOM] = NULL};
     for (const mu_key *key = keys; key->name; key++) {
-        if (placeholders[key->type])
+        const char *placeholder = key->placeholder ? key->placeholder : placeholders[key->type];
+        if (placeholder)
             fprintf(stream, "  %-19s %s\n",
-                    mu_text_of("--%s%s", flag_name(key).text, placeholders[key->type]).text,
-                    key->help);
+                    mu_text_of("--%s%s", flag_name(key).text, placeholder).text, key->help);
     }
 }

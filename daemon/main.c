@@ -5,6 +5,7 @@
 #include "daemon/presets.h"
 #include "daemon/rank.h"
 #include "daemon/reference.h"
+#include "daemon/sample.h"
 #include "daemon/signals.h"
 
 #include <malloc.h>
@@ -43,6 +44,8 @@ static int run_job(const mu_options *options, mu_comm *comm)
         status = fail(comm, &error);
     else if (options->check)
         status = mu_check(&job, &error) ? 0 : fail(comm, &error);
+    else if (options->sample)
+        status = mu_print_sample(&job, &error) ? 0 : fail(comm, &error);
     else
         status = mu_rank_main(&job);
     mu_job_free(&job);

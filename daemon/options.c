@@ -17,6 +17,8 @@ static const mu_key flags[] = {
     {"check", MU_KEY_BOOL, FIELD(check), .help = "validate everything, print the plan, and exit"},
     {"self_test", MU_KEY_BOOL, FIELD(self_test),
      .help = "test each rank's GPU and the exchanges between them, and exit"},
+    {"sample", MU_KEY_TEXT, FIELD(sample), .placeholder = " PROMPT",
+     .help = "continue a text with a byte-level run's newest checkpoint"},
     {"ranks", MU_KEY_INTEGER, FIELD(ranks), .least = 1, .most = MU_MOST_RANKS,
      .help = "the run's full size, for its defaults and for --check"},
     {"nodes", MU_KEY_INTEGER, FIELD(nodes), .least = 1, .most = MU_MOST_RANKS,

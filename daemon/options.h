@@ -8,7 +8,7 @@
 
 typedef struct {
     json_t *values; /* what the rest borrows from */
-    const char *config, *run_dir, *socket;
+    const char *config, *run_dir, *socket, *sample;
     json_t *set;
     int64_t until; /* or -1 */
     int64_t ranks, nodes;

@@ -51,6 +51,7 @@ struct mu_key {
     json_t *(*canonical)(json_t *value, mu_error *error);
     const char *schema; /* what that function takes, as the text of a JSON Schema */
     const char *help;
+    const char *placeholder; /* for its value as a flag, in place of its type's */
 };
 
 const mu_key *mu_keys_find(const mu_key *keys, const char *name);
