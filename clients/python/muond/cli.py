@@ -11,8 +11,9 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
-from muond import dashboards, documents, shards, tokenizer
+from muond import dashboards, documents, importer, shards, tokenizer, torch_files
 from muond.errors import Error
 from muond.metrics import Follower
 from muond.prepare import prepare
@@ -42,6 +43,14 @@ def encoding(text: str) -> str:
         return codecs.lookup(text).name
     except LookupError as error:
         raise argparse.ArgumentTypeError(str(error)) from error
+
+
+def assignment(text: str) -> tuple[str, Any]:
+    key, value = text.split("=", 1)
+    try:
+        return key, json.loads(value.lower())
+    except ValueError:
+        return key, value
 
 
 def declare_prepare(parser: Parser) -> None:
@@ -87,6 +96,43 @@ def run_prepare(options: Options) -> None:
     print(f'In the run config, under "data": {json.dumps(data, ensure_ascii=False)[1:-1]}')
 
 
+def declare_import(parser: Parser) -> None:
+    add = parser.add_argument
+    add("inputs", nargs="+", type=Path, metavar="INPUT", help="from torch.save, or a DCP folder")
+    add("--out", required=True, type=Path, metavar="FOLDER", help="a new folder for the checkpoint")
+    add("--batch-size", required=True, type=count, metavar="N", help="samples per step so far")
+    add("--step", type=count, metavar="N", help="the steps taken (AdamW's count)")
+    add("--weights", metavar="KEY", help="which weights to take, if there are several sets")
+    add("--summed-momentum", action="store_true", help="Muon's buffer is a sum, not an average")
+    add(
+        "--muon",
+        type=assignment,
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="an argument of torch.optim.Muon that the saved groups lack",
+    )
+
+
+def run_import(options: Options) -> None:
+    trees = [torch_files.load(path) for path in options.inputs]
+    choices = importer.Choices(
+        options.batch_size,
+        options.step,
+        options.weights,
+        options.summed_momentum,
+        dict(options.muon),
+    )
+    record = importer.import_run(trees if len(trees) > 1 else trees[0], options.out, choices, print)
+    for group in record["groups"]:
+        print(
+            f"{group['name']}: {len(group['params'])} parameters, lr {group['lr']:g} before the "
+            f"schedule, weight decay {group['weight_decay']:g}"
+        )
+    resume = json.dumps({"from": str(options.out.resolve())}, ensure_ascii=False)
+    print(f'Imported step {record["step"]}. In the run config: "resume": {resume}')
+
+
 def declare_follow(parser: Parser) -> None:
     add = parser.add_argument
     add("run_dir", type=Path, metavar="RUN_DIR")
@@ -120,6 +166,7 @@ def run_follow(options: Options) -> None:
 
 COMMANDS: dict[str, tuple[str, Callable[[Parser], None], Callable[[Options], None]]] = {
     "prepare": ("turn text, JSONL or Parquet into token shards", declare_prepare, run_prepare),
+    "import": ("turn a PyTorch run into a muond checkpoint", declare_import, run_import),
     "follow": ("send a run's metrics to TensorBoard or W&B", declare_follow, run_follow),
 }
 

@@ -1,0 +1,80 @@
+"""Writes a muond checkpoint of one rank, holding one tensor in memory at a time."""
+
+import json
+import math
+import struct
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from muond.errors import Error, require
+from muond.output import new_folder
+from muond.torch_files import Tensor
+
+FILE_NAME = "rank-00000.safetensors"
+HASHED_BLOCK = 1 << 20
+HASH_DIGITS = 16
+PAGE = 4096
+
+
+def xxh3(data: bytes | bytearray) -> str:
+    return str(require("xxhash", "import").xxh3_64_hexdigest(data))
+
+
+def blocks(tensors: Mapping[str, Tensor]) -> Iterator[bytearray]:
+    numpy = require("numpy", "import")
+    block = bytearray()
+    for name, tensor in tensors.items():
+        values = numpy.ascontiguousarray(tensor.read(), "<f4")
+        if not numpy.isfinite(values).all():
+            raise Error(f"{name} has values that are missing or not finite")
+        data = memoryview(values).cast("B")
+        while data:
+            room = HASHED_BLOCK - len(block)
+            block += data[:room]
+            data = data[room:]
+            if len(block) == HASHED_BLOCK:
+                yield block
+                block = bytearray()
+    if block:
+        yield block
+
+
+def header(entries: dict[str, Any], hashes: str) -> bytes:
+    """Padded so that the data starts on a page."""
+    text = json.dumps({"__metadata__": {"format": "pt", "xxh3": hashes}, **entries}).encode()
+    return text + b" " * (-(8 + len(text)) % PAGE)
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+    """Return the file's entry in the manifest."""
+    entries, size = {}, 0
+    for name, tensor in tensors.items():
+        begin, size = size, size + 4 * math.prod(tensor.shape)
+        entries[name] = {"dtype": "F32", "shape": tensor.shape, "data_offsets": [begin, size]}
+    length = len(header(entries, "0" * HASH_DIGITS * math.ceil(size / HASHED_BLOCK)))
+    hashes = []
+    with path.open("xb") as file:
+        file.seek(8 + length)
+        for block in blocks(tensors):
+            hashes.append(xxh3(block))
+            file.write(block)
+        text = header(entries, "".join(hashes))
+        file.seek(0)
+        file.write(struct.pack("<Q", length) + text)
+    return {"name": path.name, "size": 8 + length + size, "header_xxh3": xxh3(text)}
+
+
+def write_checkpoint(path: Path, record: dict[str, Any], tensors: Mapping[str, Tensor]) -> None:
+    """`record` is the manifest, but for what describes the files."""
+    with new_folder(path) as folder:
+        manifest = {
+            "format": 1,
+            "world_size": 1,
+            **record,
+            "tensors": {name: {"dtype": "F32", "shape": t.shape} for name, t in tensors.items()},
+            "files": [write_tensors(folder / FILE_NAME, tensors)],
+        }
+        text = json.dumps(manifest, indent=1).encode() + b"\n"
+        (folder / "manifest.json").write_bytes(text)
+        (folder / "manifest.xxh").write_text(xxh3(text) + "\n")
