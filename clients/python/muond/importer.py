@@ -91,9 +91,7 @@ def name_parameters(
     taken = {name for group in groups for name in group.names or []}
     free = {name: tensor for name, tensor in weights.items() if name not in taken}
     if any(group.names is None for group in groups):
-        note(
-            "The optimizers saved no names, so parameters are matched by shape and order."
-        )
+        note("The optimizers saved no names, so parameters are matched by shape and order.")
     named = [group.names or names_by_order(group, free) for group in groups]
     return [
         [EMBEDDING if n == HEAD and HEAD not in weights else n for n in names] for names in named

@@ -1,0 +1,44 @@
+"""The small models in models/, which transformers saved, and runs that start from them."""
+
+import json
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from harness import PATIENCE, ROOT
+
+MODELS = Path(__file__).parent / "models"
+FAMILIES = ("llama", "qwen2", "qwen3")
+
+needs_pytorch = pytest.mark.skipif(
+    "MUOND_TORCH_PYTHON" not in os.environ,
+    reason="MUOND_TORCH_PYTHON names no Python with torch, transformers and xxhash",
+)
+
+
+def tune(new_run, model, keys=None):
+    """A run of models/run.json, from a copy of a family's model or from another folder."""
+    run = new_run({"schedule": None} | json.loads((MODELS / "run.json").read_text()))
+    shutil.copy(MODELS / "text.txt", run.folder)
+    if model in FAMILIES:
+        model = shutil.copytree(MODELS / model, run.folder / f"{run.dir.name} {model}").name
+    return run.edit({"model": {"from": str(model)}, "train.threads": 1} | (keys or {}))
+
+
+def folder_of(run):
+    return run.folder / run.config["model"]["from"]
+
+
+def torch_python(*words, expect=0):
+    paths = [str(ROOT / "clients/python"), os.environ.get("PYTHONPATH", "")]
+    done = subprocess.run(
+        [os.environ["MUOND_TORCH_PYTHON"], *map(str, words)],
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(paths), "HF_HUB_OFFLINE": "1"},
+        capture_output=True,
+        text=True,
+        timeout=PATIENCE,
+    )
+    assert done.returncode == expect, done.stderr
+    return done

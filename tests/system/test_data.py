@@ -1,0 +1,71 @@
+"""Token formats and mixtures, through whole runs."""
+
+import struct
+
+import numpy as np
+from harness import assert_same_run, make_text
+
+
+def write_formats(folder):
+    """train.txt's tokens in every format, as the keys that name them."""
+    tokens = np.frombuffer((folder / "train.txt").read_bytes(), np.uint8)
+    tokens.astype("<u2").tofile(folder / "nano.bin")
+    yield {"data.train": ["nano.bin"], "data.token_dtype": "uint16"}
+    tokens.astype("<u4").tofile(folder / "wide.bin")
+    yield {"data.train": ["wide.bin"], "data.token_dtype": "uint32"}
+    np.save(folder / "rows.npy", tokens.astype(">i8").reshape(100, -1))
+    yield {"data.train": ["rows.npy"]}
+    kinds = [(20240520, 1, "<u2"), (20240801, 7, "<u4")]
+    for index, part in enumerate(np.array_split(tokens, 7)):
+        magic, version, dtype = kinds[index % 2]
+        header = struct.pack("<3i1012x", magic, version, len(part))
+        (folder / f"shard {index}.bin").write_bytes(header + part.astype(dtype).tobytes())
+    yield {"data.train": ["shard *.bin"]}
+    tokens.astype("<i4").tofile(folder / "megatron.bin")
+    index = struct.pack("<QBQQ2i2q3q", 1, 4, 2, 3, 50, len(tokens) - 50, 0, 200, 0, 1, 2)
+    (folder / "megatron.idx").write_bytes(b"MMIDIDX\0\0" + index)
+    yield {"data.train": ["megatron"]}
+
+
+def test_every_format_gives_the_same_bits(new_run):
+    text = new_run()
+    text.train()
+    moving = new_run()
+    for step, keys in enumerate(write_formats(text.folder), 1):
+        run = new_run(keys)
+        run.train()
+        assert run.checkpoint().differing(text.checkpoint()) == [], keys
+        assert run.history() == text.history(), keys
+        moving.edit(keys).train("--until", 2 * step)
+    moving.edit({"data.train": ["train.txt"]}).train()
+    assert_same_run(moving, text)
+
+
+def mixture(*weights):
+    files = ("train.txt", "small.txt")
+    return {
+        "data.train": [{"files": [f], "weight": w} for f, w in zip(files, weights, strict=True)]
+    }
+
+
+def test_a_reweighted_mixture_has_the_same_bits_on_any_ranks(new_run):
+    steady, moved = new_run(mixture(0.7, 0.3)), new_run(mixture(7, 3))
+    (steady.folder / "small.txt").write_text(make_text(200, seed=3))
+    steady.train("--until", 10)
+    assert "each source keeps its place" in steady.edit(mixture(1, 2)).train()
+    moved.train("--until", 3, ranks=3)
+    moved.train("--until", 10)
+    moved.edit(mixture(1, 2)).train("--until", 13, ranks=2)
+    moved.train()
+    assert_same_run(moved, steady)
+    assert [source["start"] for source in moved.checkpoint().manifest["data"]["sources"]] == [
+        77,
+        33,
+    ]
+
+
+def test_unprepared_data_is_refused_once(new_run):
+    run = new_run({"data.train": ["chat.jsonl"]})
+    (run.folder / "chat.jsonl").write_text('{"text": "a"}\n' * 100)
+    assert run.train(ranks=2, expect=65).count("muontool prepare") == 1
+    assert not run.dir.exists()
