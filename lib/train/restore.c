@@ -37,7 +37,7 @@ static bool open_planned(mu_run *run, const char *path, bool rehearsal, mu_check
         mu_reconcile(&plan, checkpoint, run->setup.config, run->train, &run->situation, error) &&
         create_trainer(run, &plan, rehearsal, trainer, error);
     mu_plan_free(&plan);
-    return agree(run, ok, error);
+    return agree(run, ok, error) && ok; /* which agreement implies, unseen by an analyser */
 }
 
 /* Before the trainer has its memory, this only checks. */
