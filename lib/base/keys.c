@@ -91,23 +91,18 @@ static json_t *canonical_texts(const mu_key *key, json_t *value, mu_error *error
     return NULL;
 }
 
-static json_t *canonical_custom(const mu_key *key, json_t *value, mu_error *error)
-{
-    return key->canonical(value, error);
-}
-
 json_t *mu_key_canonical(const mu_key *key, const char *prefix, json_t *value, mu_error *error)
 {
     static json_t *(*const by_type[])(const mu_key *, json_t *, mu_error *) = {
         [MU_KEY_BOOL] = canonical_bool,     [MU_KEY_INTEGER] = canonical_integer,
         [MU_KEY_NUMBER] = canonical_number, [MU_KEY_CHOICE] = canonical_choice,
         [MU_KEY_TEXT] = canonical_text,     [MU_KEY_TEXTS] = canonical_texts,
-        [MU_KEY_CUSTOM] = canonical_custom,
     };
     if (json_is_null(value) && key->fallback && strcmp(key->fallback, MU_OPTIONAL) == 0)
         return json_null();
     mu_error expected = {0};
-    json_t *result = by_type[key->type](key, value, &expected);
+    json_t *result = key->canonical ? key->canonical(value, &expected)
+                                    : by_type[key->type](key, value, &expected);
     if (!result)
         mu_error_set(error, MU_CONFIG, "%s%s must be %s, not %s", prefix, key->name, expected.text,
                      mu_json_show(value).text);

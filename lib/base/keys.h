@@ -47,7 +47,7 @@ struct mu_key {
     mu_rule rule;
     double least, most; /* inclusive */
     const char *const *choices;
-    /* Returns a new reference, or NULL after saying what the value "must be ...". */
+    /* In place of the type's own: a new reference, or NULL and what the value "must be ...". */
     json_t *(*canonical)(json_t *value, mu_error *error);
     const char *schema; /* what that function takes, as the text of a JSON Schema */
     const char *help;

@@ -6,15 +6,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-bool mu_device_name_valid(const char *name)
-{
-    if (strncmp(name, "cuda:", 5) == 0) {
-        size_t digits = strspn(name + 5, "0123456789");
-        return digits >= 1 && digits <= 3 && !name[5 + digits];
-    }
-    return strcmp(name, "auto") == 0 || strcmp(name, "cpu") == 0 || strcmp(name, "cuda") == 0;
-}
-
 static mu_device *open_gpu(const mu_cuda_library *cuda, const char *name, int place, int count,
                            mu_error *error)
 {

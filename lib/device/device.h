@@ -213,9 +213,6 @@ struct mu_device {
     double patience;     /* seconds after which a wait fails; the caller may change it */
 };
 
-/* Whether `name` is "auto", "cpu", "cuda" or "cuda:N". */
-bool mu_device_name_valid(const char *name);
-
 /*
  * "cuda", and "auto" where there is a GPU, take the one at the rank's `place` on its node, counting
  * round those that are visible. `threads` is for the CPU. Only the calling thread may use a GPU.

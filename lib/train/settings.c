@@ -2,6 +2,8 @@
 
 #include "data/data.h"
 
+#include <ctype.h>
+
 #define FIELD(name) offsetof(mu_settings, name)
 #define DTYPES MU_CHOICES("fp32", "bf16", "fp16", "auto")
 #define MOST_STEPS 1e10
@@ -15,12 +17,24 @@ static bool is_device_name(const char *name)
     return strcmp(name, "auto") == 0 || strcmp(name, "cpu") == 0 || strcmp(name, "cuda") == 0;
 }
 
+static json_t *canonical_device(json_t *value, mu_error *error)
+{
+    mu_text name = mu_text_of("%s", json_is_string(value) ? json_string_value(value) : "");
+    for (char *c = name.text; *c; c++)
+        *c = (char)tolower((unsigned char)*c);
+    if (is_device_name(name.text))
+        return json_string(name.text);
+    mu_error_set(error, MU_CONFIG, "\"auto\", \"cpu\", \"cuda\" or \"cuda:N\"");
+    return NULL;
+}
+
 const mu_key mu_setting_keys[] = {
     {"run_dir", MU_KEY_TEXT, FIELD(run_dir), MU_OPTIONAL,
      .help = "the folder for checkpoints, metrics and status"},
     {"seed", MU_KEY_INTEGER, FIELD(seed), "0", MU_RULE_DATA, .most = 0x1p53,
      .help = "decides the first weights and the sample order"},
-    {"device", MU_KEY_TEXT, FIELD(device), "\"auto\"", .help = "auto, cpu, cuda or cuda:N"},
+    {"device", MU_KEY_TEXT, FIELD(device), "\"auto\"", .canonical = canonical_device,
+     .help = "auto, cpu, cuda or cuda:N"},
 
     {"data.train", MU_KEY_CUSTOM, FIELD(data.train), NULL, MU_RULE_DATA,
      .canonical = mu_data_canonical, .schema = mu_data_schema, .help = "the training files"},
@@ -114,10 +128,6 @@ mu_settings mu_settings_bind(json_t *values)
 
 bool mu_settings_check(const mu_settings *settings, mu_error *error)
 {
-    if (!is_device_name(settings->device))
-        return mu_fail(error, MU_CONFIG,
-                       "device must be \"auto\", \"cpu\", \"cuda\" or \"cuda:N\", not \"%s\"",
-                       settings->device);
     if (settings->schedule.kind == MU_WSD && !settings->schedule.decay_steps)
         return mu_fail(error, MU_CONFIG,
                        "schedule.kind is \"wsd\", which needs schedule.decay_steps");

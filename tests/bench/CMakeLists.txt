@@ -10,5 +10,8 @@ if(NOT CMAKE_CROSSCOMPILING)
   target_compile_options(fma_peak PRIVATE -march=native)
 endif()
 
-set_target_properties(matrix_libraries fma_peak
+add_executable(scaling scaling.c)
+target_link_libraries(scaling PRIVATE test_traffic)
+
+set_target_properties(matrix_libraries fma_peak scaling
   PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)

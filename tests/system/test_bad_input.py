@@ -81,7 +81,7 @@ def test_bad_json_is_located(new_run):
 
 
 def test_a_config_as_people_save_it(new_run):
-    run, plain = new_run({"train.dtype": "BF16"}), new_run({"train.dtype": "bf16"})
+    run, plain = new_run({"train.dtype": "BF16", "device": "CPU"}), new_run({"train.dtype": "bf16"})
     text = json.dumps(run.config, indent=1).replace('"steps": 16', '"steps": 1.6e1 /* few */')
     run.config_path.write_text("\ufeff// A run\n" + text[:-2] + ",\n}\n", newline="\r\n")
     run.dir = run.folder / "ein Lauf 走"
