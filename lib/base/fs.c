@@ -114,26 +114,25 @@ bool mu_fs_sync_folder(const mu_fs *fs, const char *path, mu_error *error)
     return mu_fs_finish(fs, folder, path, true, error);
 }
 
+bool mu_fs_make_folder(const mu_fs *fs, const char *path, mu_error *error)
+{
+    return fs->mkdir(fs, path) == 0 || errno == EEXIST ||
+           mu_fail_errno(error, MU_IO, "cannot create the folder %s", path);
+}
+
+/* NOLINTNEXTLINE(misc-no-recursion): each level shortens the path */
 bool mu_fs_make_folders(const mu_fs *fs, const char *path, mu_error *error)
 {
-    mu_path folder = mu_path_of("%s", path);
-    char *end = folder.text;
-    do {
-        end = strchrnul(end + 1, '/');
-        char after = *end;
-        *end = '\0';
-        struct stat status;
-        if (stat(folder.text, &status) != 0) {
-            if (fs->mkdir(fs, folder.text) != 0 && errno != EEXIST)
-                return mu_fail_errno(error, MU_IO, "cannot create the folder %s", folder.text);
-            if (!mu_fs_sync_folder(fs, mu_path_parent(folder.text).text, error))
-                return false;
-        } else if (!S_ISDIR(status.st_mode)) {
-            return mu_fail(error, MU_IO, "%s is not a folder", folder.text);
-        }
-        *end = after;
-    } while (*end);
-    return true;
+    struct stat status;
+    mu_path parent = mu_path_parent(path);
+    if (stat(path, &status) != 0)
+        return (strcmp(parent.text, path) == 0 || mu_fs_make_folders(fs, parent.text, error)) &&
+               mu_fs_make_folder(fs, path, error) && mu_fs_sync_folder(fs, parent.text, error);
+    if (!S_ISDIR(status.st_mode))
+        return mu_fail(error, MU_IO, "%s is not a folder", path);
+    /* Whoever made it may have died before the sync. A parent that allows none is not of ours. */
+    return mu_fs_sync_folder(fs, parent.text, error) || errno == EACCES || errno == EINVAL ||
+           errno == EROFS;
 }
 
 bool mu_fs_rename(const mu_fs *fs, const char *from, const char *to, mu_error *error)
@@ -143,19 +142,25 @@ bool mu_fs_rename(const mu_fs *fs, const char *from, const char *to, mu_error *e
 }
 
 /* NOLINTNEXTLINE(misc-no-recursion): each level lengthens the path, which is bounded */
-bool mu_fs_remove_tree(const mu_fs *fs, const char *path, mu_error *error)
+bool mu_fs_empty_folder(const mu_fs *fs, const char *path, mu_error *error)
 {
     struct stat status;
-    bool ok = true;
     DIR *folder = lstat(path, &status) == 0 && S_ISDIR(status.st_mode) ? opendir(path) : NULL;
-    if (folder) {
-        for (struct dirent *entry; ok && (entry = readdir(folder));) {
-            if (strcmp(entry->d_name, ".") != 0 && strcmp(entry->d_name, "..") != 0)
-                ok = mu_fs_remove_tree(fs, mu_path_from(path, entry->d_name).text, error);
-        }
-        closedir(folder);
+    if (!folder)
+        return true;
+    bool ok = true;
+    for (struct dirent *entry; (entry = readdir(folder));) {
+        if (strcmp(entry->d_name, ".") != 0 && strcmp(entry->d_name, "..") != 0)
+            ok &= mu_fs_remove_tree(fs, mu_path_from(path, entry->d_name).text, error);
     }
-    if (ok && fs->remove(fs, path) != 0 && errno != ENOENT)
-        return mu_fail_errno(error, MU_IO, "cannot remove %s", path);
+    closedir(folder);
     return ok;
+}
+
+/* NOLINTNEXTLINE(misc-no-recursion): as above */
+bool mu_fs_remove_tree(const mu_fs *fs, const char *path, mu_error *error)
+{
+    return mu_fs_empty_folder(fs, path, error) &&
+           (fs->remove(fs, path) == 0 || errno == ENOENT ||
+            mu_fail_errno(error, MU_IO, "cannot remove %s", path));
 }

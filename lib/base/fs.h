@@ -44,6 +44,9 @@ bool mu_fs_replace_file(const mu_fs *fs, const char *path, const char *text, mu_
 
 bool mu_fs_sync_folder(const mu_fs *fs, const char *path, mu_error *error);
 
+/* Makes a folder, unless it is there. It is durable once its parent is synced. */
+bool mu_fs_make_folder(const mu_fs *fs, const char *path, mu_error *error);
+
 /* Makes a folder and any missing parents, durably. */
 bool mu_fs_make_folders(const mu_fs *fs, const char *path, mu_error *error);
 
@@ -51,3 +54,6 @@ bool mu_fs_rename(const mu_fs *fs, const char *from, const char *to, mu_error *e
 
 /* Removes a file or a folder with its content, following no link. Nothing there is no failure. */
 bool mu_fs_remove_tree(const mu_fs *fs, const char *path, mu_error *error);
+
+/* The same, but the folder itself stays. Both remove what they can before they fail. */
+bool mu_fs_empty_folder(const mu_fs *fs, const char *path, mu_error *error);

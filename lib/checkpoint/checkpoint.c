@@ -34,13 +34,18 @@ static bool check_files(const mu_checkpoint *checkpoint, mu_error *error)
         return mu_fail(error, MU_DAMAGED,
                        "\"files\" must list one file for each of its %" PRId64 " ranks",
                        checkpoint->world_size);
-    for (size_t i = 0; i < json_array_size(files); i++) {
+    json_t *seen = json_object();
+    bool ok = true;
+    for (size_t i = 0; ok && i < json_array_size(files); i++) {
         const char *name = mu_json_get_text(json_array_get(files, i), "name");
         if (!name[0] || name[0] == '.' || strchr(name, '/'))
-            return mu_fail(error, MU_DAMAGED, "\"%s\" is not the name of a file in its folder",
-                           name);
+            ok = mu_fail(error, MU_DAMAGED, "\"%s\" is not the name of a file in its folder", name);
+        else if (json_object_get(seen, name))
+            ok = mu_fail(error, MU_DAMAGED, "it lists the file \"%s\" twice", name);
+        json_object_set_new(seen, name, json_true());
     }
-    return true;
+    json_decref(seen);
+    return ok;
 }
 
 static bool check_tensors(const mu_checkpoint *checkpoint, mu_error *error)

@@ -3,8 +3,6 @@
 #include "base/json.h"
 #include "checkpoint/checkpoint.h"
 
-#include <errno.h>
-
 static int64_t held_bytes(const mu_tensor *tensor)
 {
     return tensor->held.count * tensor->columns * mu_dtype_size(tensor->buffer.dtype);
@@ -73,11 +71,8 @@ static bool write_file(mu_saver *saver, mu_error *error)
 {
     const mu_fs *fs = saver->store->fs;
     mu_path folder = mu_store_staged(saver->store, name_of(saver).text);
-    if (!mu_store_check_owner(saver->store, error))
-        return false;
-    if (fs->mkdir(fs, folder.text) != 0 && errno != EEXIST)
-        return mu_fail_errno(error, MU_IO, "cannot create the folder %s", folder.text);
-    return mu_tensors_write(fs, mu_path_from(folder.text, file_name(saver->comm->rank).text).text,
+    return mu_store_check_owner(saver->store, error) && mu_fs_make_folder(fs, folder.text, error) &&
+           mu_tensors_write(fs, mu_path_from(folder.text, file_name(saver->comm->rank).text).text,
                             saver->tensors, fetch, saver, &saver->written, error);
 }
 
@@ -90,6 +85,10 @@ static void commit(mu_saver *saver)
     if (failure->code != MU_OK || !request->before_commit(request->context, failure) ||
         !mu_store_commit(saver->store, name.text, request->manifest, request->pin, failure)) {
         mu_store_discard(saver->store, name.text);
+        /* To a writer that was replaced halfway, its folder just seems to be gone. */
+        mu_error cause;
+        if (!mu_store_check_owner(saver->store, &cause) && cause.code == MU_BUSY)
+            *failure = cause;
         return;
     }
     mu_store_link_latest(saver->store, name.text, warning);

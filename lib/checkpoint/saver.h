@@ -18,8 +18,7 @@
 
 typedef struct {
     int64_t sequence, step;
-    json_t
-        *manifest; /* rank 0's counts; the saver takes it over, and adds what describes the files */
+    json_t *manifest; /* rank 0's; the saver takes it over, and adds the files */
     mu_retention retention;
     bool pin;
     /* Runs on rank 0's writer before the commit, to make durable what must be so first. */

@@ -99,24 +99,45 @@ static bool sign(mu_store *store, const char *path, mu_error *error)
            (fsync(store->lock) == 0 || mu_fail_errno(error, MU_IO, "cannot sync %s", path));
 }
 
-/* The rename is the fence. The removal may fail while a dying rank still writes; the next owner
- * retries. */
+/*
+ * Empties a folder that checkpoints were withdrawn into. They leave the list for good before they
+ * lose a file, so that whatever is listed is whole, also after a power cut.
+ */
+static bool sweep(const mu_store *store, const char *folder, mu_error *error)
+{
+    mu_path list = in_run(store, MU_CHECKPOINTS);
+    return (mu_path_missing(list.text) || mu_fs_sync_folder(store->fs, list.text, error)) &&
+           mu_fs_empty_folder(store->fs, folder, error);
+}
+
+/* What stays, as a file may while a dying rank writes it, is left to the next owner. */
+static void clear_away(const mu_store *store, const char *folder)
+{
+    const mu_fs *fs = store->fs;
+    if (fs->remove(fs, folder) != 0 && errno != ENOENT && sweep(store, folder, &(mu_error){0}))
+        fs->remove(fs, folder);
+}
+
+/* The rename is the fence. It needs no space, which a dead save may have taken the last of. */
 static bool evict(const mu_store *store, mu_error *error)
 {
-    mu_path staging = in_run(store, "staging"),
-            dead = mu_path_of("%s/dead/%s", store->run_dir.text, store->token);
-    if (!mu_path_missing(staging.text) &&
-        !(mu_fs_make_folders(store->fs, mu_path_parent(dead.text).text, error) &&
-          mu_fs_rename(store->fs, staging.text, dead.text, error)))
+    mu_path staging = in_run(store, "staging"), dead = in_run(store, "dead");
+    clear_away(store, dead.text);
+    if (mu_path_missing(staging.text))
+        return true;
+    mu_path grave = mu_path_missing(dead.text) ? dead : mu_path_from(dead.text, store->token);
+    if (!mu_fs_rename(store->fs, staging.text, grave.text, error))
         return false;
-    mu_fs_remove_tree(store->fs, mu_path_parent(dead.text).text, &(mu_error){0});
+    clear_away(store, dead.text);
     return true;
 }
 
+/* Staging need not be durable: the commit moves a checkpoint out of it. */
 static bool make_folders(const mu_store *store, mu_error *error)
 {
     return mu_fs_make_folders(store->fs, in_run(store, MU_CHECKPOINTS).text, error) &&
-           mu_fs_make_folders(store->fs, own_staging(store).text, error);
+           mu_fs_make_folder(store->fs, in_run(store, "staging").text, error) &&
+           mu_fs_make_folder(store->fs, own_staging(store).text, error);
 }
 
 bool mu_store_claim(mu_store *store, mu_error *error)
@@ -136,7 +157,7 @@ void mu_store_release(mu_store *store)
     if (store->lock < 0)
         return;
     if (store->token[0]) {
-        mu_fs_remove_tree(store->fs, own_staging(store).text, &(mu_error){0});
+        clear_away(store, own_staging(store).text);
         if (mu_store_check_owner(store, &(mu_error){0}))
             store->fs->remove(store->fs, in_run(store, "staging").text);
     }
@@ -157,6 +178,13 @@ static bool write_manifest(const mu_fs *fs, const char *folder, const json_t *ma
     return ok;
 }
 
+/* Under another name than it was built under, so that only a sweep removes it. */
+static bool withdraw(const mu_store *store, const char *name, mu_error *error)
+{
+    return mu_fs_rename(store->fs, mu_store_committed(store, name).text,
+                        mu_store_staged(store, mu_text_of("%s.withdrawn", name).text).text, error);
+}
+
 bool mu_store_commit(const mu_store *store, const char *name, const json_t *manifest, bool pin,
                      mu_error *error)
 {
@@ -170,7 +198,9 @@ bool mu_store_commit(const mu_store *store, const char *name, const json_t *mani
         return false;
     if (mu_fs_sync_folder(fs, mu_path_parent(committed.text).text, error))
         return true;
-    fs->rename(fs, committed.text, staged.text);
+    mu_error unused;
+    if (withdraw(store, name, &unused))
+        sweep(store, own_staging(store).text, &unused);
     return false;
 }
 
@@ -185,38 +215,32 @@ void mu_store_discard(const mu_store *store, const char *name)
 bool mu_store_link_latest(const mu_store *store, const char *name, mu_error *error)
 {
     mu_path link = mu_store_staged(store, "latest"), latest = mu_store_committed(store, "latest");
+    if (!mu_path_missing(link.text)) /* from an attempt that failed */
+        store->fs->remove(store->fs, link.text);
     if (store->fs->symlink(store->fs, name, link.text) != 0)
         return mu_fail_errno(error, MU_IO, "cannot create the link %s", latest.text);
-    if (mu_fs_rename(store->fs, link.text, latest.text, error))
-        return true;
-    store->fs->remove(store->fs, link.text);
-    return false;
-}
-
-/* It leaves the list for good before it loses a file, so that whatever is listed is whole. */
-static bool remove_checkpoint(const mu_store *store, const char *name, mu_error *error)
-{
-    mu_path committed = mu_store_committed(store, name), staged = mu_store_staged(store, name);
-    return mu_fs_rename(store->fs, committed.text, staged.text, error) &&
-           mu_fs_sync_folder(store->fs, mu_path_parent(committed.text).text, error) &&
-           mu_fs_remove_tree(store->fs, staged.text, error);
+    return mu_fs_rename(store->fs, link.text, latest.text, error);
 }
 
 bool mu_store_prune(const mu_store *store, mu_retention retention, mu_error *error)
 {
     mu_catalog catalog;
     bool ok = mu_catalog_read(&catalog, store->run_dir.text, error);
-    int64_t newer = 0;
-    for (int i = 0; ok && i < catalog.count; i++) {
+    int64_t newer = 0, withdrawn = 0;
+    for (int i = 0; i < catalog.count; i++) {
         const mu_catalog_entry *entry = &catalog.entries[i];
         bool milestone =
             retention.keep_every && entry->step && entry->step % retention.keep_every == 0;
-        if (!entry->set_aside && newer++ >= retention.keep && !milestone &&
-            !mu_catalog_pinned(&catalog, i))
-            ok = remove_checkpoint(store, entry->name, error);
+        if (entry->set_aside || newer++ < retention.keep || milestone ||
+            mu_catalog_pinned(&catalog, i))
+            continue;
+        if (withdraw(store, entry->name, error))
+            withdrawn++;
+        else
+            ok = false;
     }
     mu_catalog_free(&catalog);
-    return ok;
+    return (withdrawn == 0 || sweep(store, own_staging(store).text, error)) && ok;
 }
 
 bool mu_store_set_aside(const mu_store *store, const char *name, mu_error *error)

@@ -7,6 +7,9 @@
 #include <fcntl.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <unistd.h>
+
+enum { BUFFER_BYTES = 32 * 1024 };
 
 static mu_path path_of(const mu_metrics *metrics, const char *infix)
 {
@@ -23,7 +26,7 @@ void mu_metrics_close(mu_metrics *metrics)
     if (metrics->file >= 0)
         metrics->fs->close(metrics->fs, metrics->file);
     free(metrics->pending);
-    *metrics = mu_metrics_at(metrics->fs, metrics->run_dir.text);
+    *metrics = (mu_metrics){metrics->fs, metrics->run_dir, metrics->draft, .file = -1};
 }
 
 /* A file that is written through a buffer, and opened when it first gets something. */
@@ -33,7 +36,7 @@ typedef struct {
     int file;
     int64_t size;
     size_t used;
-    char buffer[32 * 1024];
+    char buffer[BUFFER_BYTES];
 } output;
 
 static bool drain(output *out, const char *text, size_t length, mu_error *error)
@@ -116,7 +119,7 @@ static bool rewrite(mu_metrics *metrics, cutting *cut, mu_error *error)
     struct stat status;
     cut->abandoned = (output){fs, path_of(metrics, ".abandoned"), .file = -1};
     cut->abandoned.size = stat(cut->abandoned.path.text, &status) == 0 ? status.st_size : 0;
-    cut->kept = (output){fs, path_of(metrics, ".new")};
+    cut->kept = (output){fs, metrics->draft};
     if ((cut->kept.file = mu_fs_create(fs, cut->kept.path.text, error)) < 0)
         return false;
     bool ok = finish(&cut->abandoned, sort_lines(cut, path.text, error), error);
@@ -126,7 +129,7 @@ static bool rewrite(mu_metrics *metrics, cutting *cut, mu_error *error)
         return false;
     mu_metrics_close(metrics);
     metrics->size = cut->kept.size;
-    metrics->file = fs->open(fs, path.text, O_WRONLY);
+    metrics->file = fs->open(fs, path.text, O_RDWR);
     return metrics->file >= 0 || mu_fail_errno(error, MU_IO, "cannot open %s", path.text);
 }
 
@@ -169,9 +172,26 @@ bool mu_metrics_append(mu_metrics *metrics, const json_t *line, mu_error *error)
     return mu_metrics_flush(metrics, error);
 }
 
-bool mu_metrics_sync(const mu_metrics *metrics, mu_error *error)
+/* After a failed sync, Linux takes the pages for clean, and no later sync would write them. */
+static bool write_again(const mu_metrics *metrics, const char *path, mu_error *error)
+{
+    char buffer[BUFFER_BYTES];
+    for (int64_t done = 0, got;; done += got) {
+        if ((got = pread(metrics->file, buffer, sizeof buffer, done)) <= 0)
+            return got == 0 || mu_fail_errno(error, MU_IO, "cannot read %s", path);
+        if (!mu_fs_write(metrics->fs, metrics->file, path, buffer, got, done, error))
+            return false;
+    }
+}
+
+bool mu_metrics_sync(mu_metrics *metrics, mu_error *error)
 {
     /* Before the first cut, as in the commit that starts a branch, there is nothing of ours. */
-    return metrics->file < 0 || metrics->fs->fsync(metrics->fs, metrics->file) == 0 ||
-           mu_fail_errno(error, MU_IO, "cannot sync %s", path_of(metrics, "").text);
+    if (metrics->file < 0)
+        return true;
+    mu_path path = path_of(metrics, "");
+    if (metrics->in_doubt && !write_again(metrics, path.text, error))
+        return false;
+    metrics->in_doubt = metrics->fs->fsync(metrics->fs, metrics->file) != 0;
+    return !metrics->in_doubt || mu_fail_errno(error, MU_IO, "cannot sync %s", path.text);
 }

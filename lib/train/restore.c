@@ -230,6 +230,7 @@ static bool claim(mu_run *run, mu_error *error)
         return false;
     snprintf(store->token, sizeof store->token, "%s", json_string_value(token));
     json_decref(token);
+    run->metrics.draft = mu_store_staged(store, "metrics.jsonl");
     /* A network file system may take a moment to show a new file to other nodes. */
     bool seen;
     for (double began = mu_now();

@@ -153,7 +153,7 @@ mu_outcome mu_run_advance(mu_run *run, mu_watch watch, mu_error *error)
 /* A checkpoint must not outlive the metrics of its steps. */
 static bool secure_metrics(void *context, mu_error *error)
 {
-    const mu_run *run = context;
+    mu_run *run = context;
     if (run->commit_veto.code == MU_OK)
         return mu_metrics_sync(&run->metrics, error);
     *error = run->commit_veto;
