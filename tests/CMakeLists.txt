@@ -3,6 +3,7 @@ pkg_check_modules(CMOCKA REQUIRED IMPORTED_TARGET cmocka)
 add_subdirectory(bench)
 add_subdirectory(unit)
 add_subdirectory(system)
+add_subdirectory(fuzz)
 add_subdirectory(cuda_sim)
 
 add_test(NAME python.package

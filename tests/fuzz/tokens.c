@@ -1,0 +1,34 @@
+/* A token file that states its own format, or the index of a Megatron file of 32 bytes. */
+#include "data/data.h"
+#include "target.h"
+
+void target_prepare(void)
+{
+    put_file("indexed.bin", (char[32]){0}, 32);
+}
+
+static bool reads(const char *path, const char *token_dtype)
+{
+    enum { SEQ_LEN = 2 };
+    mu_error error;
+    int32_t tokens[SEQ_LEN], targets[SEQ_LEN];
+    json_t *given = json_pack("[s]", path), *files = mu_data_canonical(given, &error);
+    mu_data *data =
+        mu_data_open(&(mu_data_config){"data", files, ".", token_dtype, SEQ_LEN, 1000}, &error);
+    bool ok =
+        data && mu_data_read(data, (mu_range){mu_data_size(data) - 1, 1}, tokens, targets, &error);
+    assert(!ok || (targets[SEQ_LEN - 1] >= 0 && targets[SEQ_LEN - 1] < 1000));
+    mu_data_close(data);
+    json_decref(files);
+    json_decref(given);
+    return verdict(ok, &error);
+}
+
+bool target_accepts(const char *input, int64_t size)
+{
+    put_file("tokens", input, size);
+    put_file("tokens.bin", input, size);
+    put_file("indexed.idx", input, size);
+    reads("tokens", "uint16"); /* text or bare tokens, which nearly anything is */
+    return reads("tokens.bin", NULL) || reads("indexed.bin", NULL);
+}
