@@ -7,6 +7,9 @@
 
 #include <string.h>
 
+/* Clients that vanish leave their commands behind, however long the step that they wait for. */
+enum { MOST_QUEUED_BYTES = 128 * 1024 };
+
 /* Each JSON value belongs to one thread at a time: they cross as deep copies. */
 struct mu_control {
     mu_board *board;
@@ -19,30 +22,55 @@ struct mu_control {
 
     pthread_mutex_t mutex; /* for the rest */
     mu_pending pending;
-    json_t *commands; /* for the training thread */
-    json_t *outbox;   /* for the loop: answers and events */
+    json_t *commands;    /* for the training thread */
+    size_t queued_bytes; /* of those, as text */
+    json_t *outbox;      /* for the loop: answers and events */
     bool closing;
     mu_error failure;
 };
 
+static void queue_stop(mu_control *control, int64_t ticket, bool preempt)
+{
+    if (json_array_size(control->stop_tickets) == MU_MOST_CLIENTS)
+        json_array_remove(control->stop_tickets, 0); /* the first that the server would drop */
+    json_array_append_new(control->stop_tickets, json_integer(ticket));
+    pthread_mutex_lock(&control->mutex);
+    *(preempt ? &control->pending.preemptions : &control->pending.stops) += 1;
+    pthread_mutex_unlock(&control->mutex);
+}
+
+static bool queue_command(mu_control *control, int64_t ticket, mu_method method, json_t *params,
+                          mu_error *error)
+{
+    json_t *command = json_pack("{sI si so}", "ticket", (json_int_t)ticket, "method", method,
+                                "params", json_deep_copy(params));
+    size_t bytes = json_dumpb(command, NULL, 0, JSON_COMPACT);
+    pthread_mutex_lock(&control->mutex);
+    if (json_array_size(control->commands) == 0)
+        control->queued_bytes = 0;
+    bool fits = control->queued_bytes + bytes <= MOST_QUEUED_BYTES;
+    if (fits) {
+        json_array_append_new(control->commands, command);
+        control->queued_bytes += bytes;
+    }
+    pthread_mutex_unlock(&control->mutex);
+    if (fits)
+        return true;
+    json_decref(command);
+    return mu_fail(error, MU_BUSY, "%s of commands are waiting already; try again later",
+                   mu_text_size(MOST_QUEUED_BYTES).text);
+}
+
 static void on_request(void *context, int64_t ticket, mu_method method, json_t *params)
 {
     mu_control *control = context;
-    if (method == MU_METHOD_STATUS) {
+    mu_error error;
+    if (method == MU_METHOD_STATUS)
         mu_server_answer(control->server, ticket, mu_board_read(control->board), NULL);
-        return;
-    }
-    pthread_mutex_lock(&control->mutex);
-    if (method == MU_METHOD_STOP) {
-        json_array_append_new(control->stop_tickets, json_integer(ticket));
-        *(mu_params_bind(method, params).preempt ? &control->pending.preemptions
-                                                 : &control->pending.stops) += 1;
-    } else {
-        json_array_append_new(control->commands,
-                              json_pack("{sI si so}", "ticket", (json_int_t)ticket, "method",
-                                        method, "params", json_deep_copy(params)));
-    }
-    pthread_mutex_unlock(&control->mutex);
+    else if (method == MU_METHOD_STOP)
+        queue_stop(control, ticket, mu_params_bind(method, params).preempt);
+    else if (!queue_command(control, ticket, method, params, &error))
+        mu_server_answer(control->server, ticket, NULL, &error);
 }
 
 static json_t *take_list(mu_control *control, json_t **list)

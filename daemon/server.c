@@ -3,6 +3,7 @@
 #include "base/common.h"
 #include "base/json.h"
 
+#include <poll.h>
 #include <string.h>
 #include <sys/queue.h>
 #include <unistd.h>
@@ -10,6 +11,7 @@
 enum {
     TICK_MS = 20,
     REQUESTS_PER_TICK = 16,    /* of one client */
+    BYTES_PER_REQUEST = 512,   /* a longer one counts as several */
     MOST_UNSENT_BYTES = 32768, /* beyond what the kernel holds for a client */
 };
 
@@ -99,6 +101,18 @@ static size_t unsent(const client *c)
     return uv_stream_get_write_queue_size((const uv_stream_t *)&c->pipe);
 }
 
+/* To the request that awaits its answer. Takes over `result`. */
+static void reply(client *c, json_t *result, const mu_error *error)
+{
+    if (c->id)
+        send_message(c, result ? mu_message_result(c->id, json_incref(result))
+                               : mu_message_error(c->id, MU_RPC_REFUSED, error));
+    json_decref(result);
+    json_decref(c->id);
+    c->id = NULL;
+    c->ticket = 0;
+}
+
 static void take_request(client *c, const char *line, size_t length)
 {
     mu_server *server = c->server;
@@ -113,8 +127,7 @@ static void take_request(client *c, const char *line, size_t length)
         c->id = json_incref(request.id);
         c->subscribed |= request.method == MU_METHOD_SUBSCRIBE;
         if (request.method == MU_METHOD_SUBSCRIBE)
-            mu_server_answer(server, c->ticket,
-                             json_pack("{sI}", "sequence", (json_int_t)server->events), NULL);
+            reply(c, json_pack("{sI}", "sequence", (json_int_t)server->events), NULL);
         else
             server->handler(server->context, c->ticket, request.method, request.params);
     }
@@ -138,6 +151,7 @@ static bool take_line(client *c)
     bool blank = end && length <= 2 && (c->input[0] == '\n' || c->input[0] == '\r');
     if (!blank)
         take_request(c, c->input, length);
+    c->allowance -= (int)mu_divide_up((int64_t)length, BYTES_PER_REQUEST);
     c->used -= length;
     memmove(c->input, c->input + length, c->used);
     return true;
@@ -164,7 +178,7 @@ static void on_tick(uv_timer_t *tick)
     mu_server *server = tick->data;
     for (client *c = TAILQ_FIRST(&server->clients), *next; c; c = next) {
         next = TAILQ_NEXT(c, link);
-        bool throttled = c->allowance == 0;
+        bool throttled = c->allowance <= 0;
         c->allowance = REQUESTS_PER_TICK;
         if (throttled)
             serve(c);
@@ -176,6 +190,13 @@ static bool can_take(const client *c)
     return !is_closing(c) && c->ticket == 0 && c->allowance > 0 && unsent(c) == 0;
 }
 
+/* Rather than shut only its sending side. */
+static bool has_hung_up(const client *c)
+{
+    struct pollfd probe = {0};
+    return uv_fileno((const uv_handle_t *)&c->pipe, &probe.fd) != 0 || poll(&probe, 1, 0) > 0;
+}
+
 /* Takes the requests that may be taken now, and reads on only if it could take more. */
 static void serve(client *c)
 {
@@ -184,7 +205,6 @@ static void serve(client *c)
     c->serving = true;
     uv_timer_t *tick = &c->server->tick;
     while (can_take(c) && take_line(c)) {
-        c->allowance--;
         if (!uv_is_active((uv_handle_t *)tick))
             uv_timer_start(tick, on_tick, TICK_MS, 0);
     }
@@ -193,7 +213,7 @@ static void serve(client *c)
         uv_read_stop((uv_stream_t *)&c->pipe);
     else if (!c->at_end)
         uv_read_start((uv_stream_t *)&c->pipe, give_buffer, on_read);
-    else if (!c->subscribed) /* a subscriber may have shut only its sending side */
+    else if (!c->subscribed || has_hung_up(c))
         drop(c);
 }
 
@@ -232,19 +252,13 @@ void mu_server_answer(mu_server *server, int64_t ticket, json_t *result, const m
 {
     client *c;
     TAILQ_FOREACH (c, &server->clients, link) {
-        if (c->ticket == ticket)
-            break;
+        if (c->ticket == ticket) {
+            reply(c, result, error);
+            serve(c);
+            return;
+        }
     }
-    if (c && c->id)
-        send_message(c, result ? mu_message_result(c->id, json_incref(result))
-                               : mu_message_error(c->id, MU_RPC_REFUSED, error));
     json_decref(result);
-    if (!c)
-        return;
-    json_decref(c->id);
-    c->id = NULL;
-    c->ticket = 0;
-    serve(c);
 }
 
 void mu_server_publish(mu_server *server, json_t *event)
