@@ -4,6 +4,7 @@
 
 #include <dnnl.h>
 #include <omp.h>
+#include <signal.h>
 
 /* oneDNN exports this twin of dnnl_sgemm, but its headers leave it out. */
 dnnl_status_t dnnl_gemm_bf16bf16f32(char a_form, char b_form, dnnl_dim_t m, dnnl_dim_t n,
@@ -41,9 +42,8 @@ bool mu_library_multiplies_bf16(void)
     return has(dnnl_cpu_isa_avx512_core_bf16);
 }
 
-bool mu_library_multiply(const mu_library_product *product)
+static bool multiply(mu_library_product p)
 {
-    mu_library_product p = *product;
     char a_form = p.a.transposed ? 'T' : 'N', b_form = p.b.transposed ? 'T' : 'N';
     omp_set_num_threads(1);
     if (p.a.buffer.dtype == MU_BF16)
@@ -53,4 +53,18 @@ bool mu_library_multiply(const mu_library_product *product)
     return dnnl_sgemm(a_form, b_form, p.m, p.n, p.k, p.alpha, p.a.buffer.data, p.a.stride,
                       p.b.buffer.data, p.b.stride, p.beta, p.out.buffer.data,
                       p.out.stride) == dnnl_success;
+}
+
+/*
+ * Some of oneDNN's kernels point the stack pointer at the start of a block from malloc. A signal's
+ * frame would overwrite whatever lies before that block, so signals wait for the product.
+ */
+bool mu_library_multiply(const mu_library_product *product)
+{
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_BLOCK, &all, &before);
+    bool ok = multiply(*product);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    return ok;
 }
