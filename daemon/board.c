@@ -2,6 +2,7 @@
 
 #include "base/common.h"
 #include "base/json.h"
+#include "daemon/prometheus.h"
 #include "proto/address.h"
 
 #include <math.h>
@@ -39,16 +40,14 @@ json_t *mu_board_read(mu_board *board)
     return status;
 }
 
-/* Atomic but not durable: nothing depends on this file, so neither a sync nor a failure matters. */
-static void record(mu_board *board)
+/*
+ * Takes over `text`. Atomic but not durable: nothing depends on these files, so neither a sync nor
+ * a failure matters.
+ */
+static void replace(const mu_board *board, const char *name, char *text)
 {
-    mu_error unused;
-    if (!mu_store_check_owner(board->store, &unused))
-        return;
-    mu_path path = mu_path_from(board->store->run_dir.text, MU_STATUS_FILE),
+    mu_path path = mu_path_from(board->store->run_dir.text, name),
             draft = mu_path_of("%s.new", path.text);
-    json_t *status = mu_board_read(board);
-    char *text = mu_json_dump(status, JSON_INDENT(1), &unused);
     FILE *file = text ? fopen(draft.text, "we") : NULL;
     if (file) {
         bool written = fputs(text, file) >= 0;
@@ -56,6 +55,16 @@ static void record(mu_board *board)
             remove(draft.text);
     }
     free(text);
+}
+
+static void record(mu_board *board)
+{
+    mu_error unused;
+    if (!mu_store_check_owner(board->store, &unused))
+        return;
+    json_t *status = mu_board_read(board);
+    replace(board, MU_STATUS_FILE, mu_json_dump(status, JSON_INDENT(1), &unused));
+    replace(board, MU_PROMETHEUS_FILE, mu_prometheus_format(status));
     json_decref(status);
 }
 

@@ -1,6 +1,7 @@
 /*
  * The latest status: the training thread posts it, and other threads read it without waiting for a
- * step. A thread of its own keeps RUN_DIR/status.json current, since that disk may be slow.
+ * step. A thread of its own keeps RUN_DIR/status.json and status.prom current, since that disk may
+ * be slow.
  */
 #pragma once
 

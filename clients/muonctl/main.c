@@ -32,6 +32,8 @@ typedef struct {
 
 static const command commands[] = {
     {"status", "", 0, 0, mu_command_status, "show how the run is doing"},
+    {"watch", "", 0, 0, mu_command_watch, "show the run live, until it finishes", mu_watch_flags},
+    {"events", "", 0, 0, mu_command_events, "print steps, saves, state changes and warnings"},
     {"pause", "", 0, 0, mu_command_pause, "hold all ranks after this step"},
     {"resume", "", 0, 0, mu_command_resume, "go on, or rewind to a checkpoint and go on"},
     {"checkpoint", "", 0, 0, mu_command_checkpoint, "save now, and wait until that is durable"},

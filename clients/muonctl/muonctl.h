@@ -27,7 +27,11 @@ typedef mu_exit mu_command(const mu_invocation *invocation);
 mu_command mu_command_status, mu_command_pause, mu_command_resume, mu_command_checkpoint,
     mu_command_stop, mu_command_set;
 
-/* Without one. */
+/* For as long as the run goes on. */
+mu_command mu_command_watch, mu_command_events;
+extern const mu_key mu_watch_flags[];
+
+/* Without a daemon. */
 mu_command mu_command_list, mu_command_verify, mu_command_inspect, mu_command_diff,
     mu_command_export;
 extern const mu_key mu_inspect_flags[], mu_export_flags[];

@@ -1,0 +1,8 @@
+/* The loss over all steps so far, as a chart. */
+#pragma once
+
+#include "history.h"
+#include "screen.h"
+
+/* Takes `rows` lines, at least 3, and the screen's width. */
+void mu_curve_draw(mu_screen *screen, const mu_history *history, int rows);

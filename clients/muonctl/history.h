@@ -1,0 +1,36 @@
+/* A run's metrics.jsonl as it grows, summarised in constant memory. */
+#pragma once
+
+#include "base/file.h"
+
+#include <stdio.h>
+
+enum { MU_HISTORY_BINS = 1024, MU_RECENT_STEPS = 100, MU_PHASES = 4 };
+
+extern const char *const mu_phase_names[MU_PHASES];
+
+typedef enum { MU_TRAIN_LOSS, MU_VAL_LOSS, MU_LOSSES } mu_loss;
+
+typedef struct {
+    double sum, count;
+} mu_mean;
+
+/* Start with zeros. */
+typedef struct {
+    FILE *file;
+    int64_t first, last, lines; /* the steps that were read */
+    int64_t bin_steps;          /* doubles whenever the bins are full */
+    mu_mean bins[MU_HISTORY_BINS][MU_LOSSES];
+    double seconds[MU_PHASES]; /* in which older steps count for less and less */
+    int64_t slowest[MU_RECENT_STEPS];
+} mu_history;
+
+/* Reads the new lines, or all again if a restore has replaced the file. */
+bool mu_history_update(mu_history *history, const char *run_dir, mu_error *error);
+void mu_history_close(mu_history *history);
+
+/* The mean at one of `count` points from the first step to the last; NaN if it has none. */
+double mu_history_loss(const mu_history *history, mu_loss loss, int index, int count);
+
+/* The rank that was the slowest most often of late, and the share of steps in which it was. */
+int64_t mu_history_slowest(const mu_history *history, double *share);

@@ -1,0 +1,116 @@
+/*
+ * watch: looks at the status and at metrics.jsonl again and again. It holds no connection, so it
+ * goes on across restarts, and on any machine that sees the run's folder.
+ */
+#include "base/common.h"
+#include "base/json.h"
+#include "muonctl.h"
+#include "view.h"
+
+#include <math.h>
+#include <signal.h>
+
+enum { FRAME_SECONDS = 1, LINE_SECONDS = 10, PATIENCE_SECONDS = 5 };
+
+const mu_key mu_watch_flags[] = {
+    {"every", MU_KEY_NUMBER, .least = 0.01, .most = 86400,
+     .help = "seconds between looks: 1 on a terminal, else 10"},
+    {"once", MU_KEY_BOOL, .help = "look once, and exit"},
+    {0},
+};
+
+typedef struct {
+    mu_invocation invocation;
+    mu_path run_dir;
+    mu_view view;
+    mu_screen screen;
+    bool draws;
+} watcher;
+
+/* Keeps the last status if there is no newer one. */
+static mu_exit look(watcher *w, mu_error *error)
+{
+    mu_client client;
+    json_t *status = mu_connect(&client, &w->invocation, PATIENCE_SECONDS, error)
+                         ? mu_client_call(&client, MU_METHOD_STATUS, NULL, error)
+                         : NULL;
+    mu_client_close(&client);
+    if (!status && w->invocation.run_dir && (status = mu_recorded_status(w->invocation.run_dir)))
+        json_object_set_new(status, "recorded", json_true());
+    if (status) {
+        json_decref(w->view.status);
+        w->view.status = status;
+    }
+    if (!w->view.status)
+        return mu_exit_for(&client);
+    if (!w->invocation.run_dir && mu_json_get_text(status, "run_dir")[0]) {
+        w->run_dir = mu_path_of("%s", mu_json_get_text(status, "run_dir"));
+        w->invocation.run_dir = w->run_dir.text;
+    }
+    if (w->invocation.run_dir && !w->invocation.json &&
+        mu_history_update(&w->view.history, w->invocation.run_dir, &w->view.history_fault))
+        w->view.history_fault.code = MU_OK;
+    return MU_EXIT_DONE;
+}
+
+static void show(watcher *w)
+{
+    if (w->invocation.json)
+        mu_present(&w->invocation, json_incref(w->view.status), mu_show_status);
+    else if (w->draws)
+        mu_view_draw(&w->view, &w->screen);
+    else
+        mu_view_print_line(&w->view);
+}
+
+/* Ends early if the terminal changes its size. */
+static void rest(double seconds)
+{
+    sigset_t resize;
+    sigemptyset(&resize);
+    sigaddset(&resize, SIGWINCH);
+    sigprocmask(SIG_BLOCK, &resize, NULL);
+    sigtimedwait(&resize, NULL,
+                 &(struct timespec){(time_t)seconds, (long)(1e9 * fmod(seconds, 1))});
+}
+
+static mu_exit keep_looking(watcher *w, mu_error *error)
+{
+    const json_t *flags = w->invocation.flags, *given = json_object_get(flags, "every");
+    double every = given      ? json_number_value(given)
+                   : w->draws ? FRAME_SECONDS
+                              : LINE_SECONDS,
+           deadline = w->invocation.timeout > 0 ? mu_now() + w->invocation.timeout : INFINITY;
+    for (;; look(w, error)) {
+        show(w);
+        if (fflush(stdout) != 0) /* main reports it */
+            return MU_EXIT_DONE;
+        if (mu_view_is(&w->view, "failed")) {
+            mu_error_set(error, MU_FAILED, "the run has failed: %s",
+                         mu_json_get_text(w->view.status, "reason"));
+            return MU_EXIT_FAILED;
+        }
+        if (mu_view_is(&w->view, "finished") || json_object_get(flags, "once"))
+            return MU_EXIT_DONE;
+        double left = deadline - mu_now();
+        if (left <= 0) {
+            mu_error_set(error, MU_FAILED, "--timeout is reached");
+            return MU_EXIT_TIMED_OUT;
+        }
+        rest(fmin(every, left));
+    }
+}
+
+mu_exit mu_command_watch(const mu_invocation *invocation)
+{
+    watcher w = {*invocation};
+    mu_error error;
+    mu_exit status = look(&w, &error);
+    if (status == MU_EXIT_DONE) {
+        w.draws = !invocation->json && mu_screen_open(&w.screen);
+        status = keep_looking(&w, &error);
+    }
+    mu_history_close(&w.view.history);
+    json_decref(w.view.status);
+    return status == MU_EXIT_DONE ? status : mu_complain(status, &error);
+}
