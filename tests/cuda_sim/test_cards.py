@@ -1,12 +1,13 @@
-"""What muond does with simulated cards that are missing, unfit, or fail under it."""
+"""How muond finds and tests simulated cards, and what it does when they fail under it."""
 
 import os
 import subprocess
+import sys
 from collections.abc import Callable
 from pathlib import Path
 
 import pytest
-from harness import BIN, ENVIRONMENT, PATIENCE, Run, assert_same_run
+from harness import BIN, ENVIRONMENT, PATIENCE, ROOT, Run, assert_same_run
 
 Runs = Callable[..., Run]
 
@@ -122,3 +123,10 @@ def test_the_self_test_fails_with_a_card() -> None:
     done = self_test(1, fault("wrong", 0))
     assert done.returncode == 1
     assert "cuda:0 fails the self-test of multiply in fp32" in done.stderr
+
+
+def test_the_benchmark_runs_on_one_card_and_on_all() -> None:
+    small = "--workload tiny --steps 2 --batch-size 1 --micro-batch-size 1 --gpus 2".split()
+    command = [sys.executable, ROOT / "tests/bench/gpu.py", "1", "--build", BIN.parent, *small]
+    output = subprocess.check_output([*command, "--peer-micro-batch-size", "0"], text=True)
+    assert [line[:20].strip() for line in output.splitlines()] == ["muond, 1 GPU", "muond, 2 GPUs"]
