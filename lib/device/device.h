@@ -38,7 +38,8 @@ typedef struct {
 
 /*
  * out[m, n] = alpha a[m, k] b[k, n] + beta addend[m, n]. `a` and `b` have one dtype, and `out` has
- * that or fp32. A GPU first rounds fp32 operands to TF32.
+ * that or fp32. A GPU first rounds fp32 operands to TF32, and its bits may depend on the alignment
+ * of each buffer: none of them may lie in a shard.
  */
 typedef struct {
     int64_t m, n, k;

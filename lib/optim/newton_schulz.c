@@ -118,6 +118,8 @@ void mu_newton_schulz(mu_device *device, const mu_group *group, mu_buffer matrix
     bool tall = rows > columns;
     int64_t side = mu_min(rows, columns);
     float scale = (float)update_scale(group, (double)rows, (double)columns);
+    /* The matrix may lie anywhere in a shard, and a GPU's product rounds by its alignment. */
+    bool direct = device->is_host;
     device->ops->row_squares(device, work.squares, matrix, rows, columns);
     device->ops->normalize(device, work.x, matrix, work.squares, rows, columns, group->eps);
     for (mu_range run = run_at(group, 0, rows, columns); run.count;
@@ -132,10 +134,12 @@ void mu_newton_schulz(mu_device *device, const mu_group *group, mu_buffer matrix
                                                     .symmetric = true});
         collect_factors(device, group, run, side, &work);
         mu_matrix x = {work.x, columns, false}, q = {work.q, side, false};
-        bool last = run.first + run.count == group->ns_steps;
+        bool last = direct && run.first + run.count == group->ns_steps;
         device->ops->multiply(device, &(mu_product){rows, columns, side, tall ? x : q, tall ? q : x,
                                                     .out = last ? matrix : work.spare_x,
                                                     .alpha = last ? scale : 1});
         swap(&work.x, &work.spare_x);
     }
+    if (!direct)
+        device->ops->combine(device, matrix, scale, work.x, 0, (mu_buffer){0}, rows * columns);
 }
