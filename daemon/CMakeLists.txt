@@ -1,10 +1,10 @@
 add_library(mu_daemon STATIC
   board.c check.c commands.c control.c equipment.c job.c lifecycle.c listener.c log.c options.c rank.c report.c
   sample.c saving.c server.c signals.c status.c)
-target_link_libraries(mu_daemon PUBLIC mu_backends mu_cli mu_proto mu_train PkgConfig::LIBUV)
+target_link_libraries(mu_daemon PUBLIC mu_backends mu_cli mu_mpi mu_proto mu_train PkgConfig::LIBUV)
 
 add_executable(muond main.c)
-target_link_libraries(muond PRIVATE mu_daemon mu_mpi)
+target_link_libraries(muond PRIVATE mu_daemon)
 
 # The presets of --init, as rows of a C table. The first is the default.
 set(rows "")
@@ -16,5 +16,5 @@ foreach(name toy 135m 1b finetune)
   string(APPEND rows "{\"${name}\", \"${bytes}\"},\n")
 endforeach()
 file(GENERATE OUTPUT presets.inc CONTENT "${rows}")
-target_sources(mu_daemon PRIVATE presets.c prometheus.c reference.c)
+target_sources(mu_daemon PRIVATE presets.c prometheus.c reference.c version.c)
 target_include_directories(mu_daemon PRIVATE ${CMAKE_CURRENT_BINARY_DIR})

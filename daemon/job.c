@@ -2,17 +2,7 @@
 
 #include "base/host.h"
 #include "daemon/equipment.h"
-
-/* Two builds give the same bits if they are the same program. */
-static mu_text identify_build(void)
-{
-    int64_t size;
-    char *program = mu_file_read("/proc/self/exe", MU_GIB, &size, MU_IO, &(mu_error){0});
-    mu_text build =
-        mu_text_of("%s+%.8s", MUOND_VERSION, program ? mu_hash_of(program, size).text : "unknown");
-    free(program);
-    return build;
-}
+#include "daemon/version.h"
 
 static bool find_run_dir(mu_job *job, mu_error *error)
 {
@@ -31,7 +21,7 @@ static bool find_run_dir(mu_job *job, mu_error *error)
 
 bool mu_job_read(mu_job *job, const mu_options *options, mu_comm *comm, mu_error *error)
 {
-    *job = (mu_job){options, comm, .build = identify_build()};
+    *job = (mu_job){options, comm, .build = mu_version_build()};
     json_t *given = mu_comm_broadcast(
         comm, comm->rank == 0 ? mu_config_read(options->config, options->set, error) : NULL, error);
     if (!given)

@@ -7,6 +7,7 @@
 #include "daemon/reference.h"
 #include "daemon/sample.h"
 #include "daemon/signals.h"
+#include "daemon/version.h"
 
 #include <malloc.h>
 #include <signal.h>
@@ -71,7 +72,7 @@ static bool print_text(const mu_options *options, mu_error *error)
     if (options->help)
         mu_options_print_help();
     else if (options->version)
-        puts("muond " MUOND_VERSION);
+        mu_version_print();
     else if (options->keys)
         mu_reference_print_keys();
     else if (options->schema)

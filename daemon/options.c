@@ -23,11 +23,11 @@ static const mu_key flags[] = {
      .help = "the run's full size, for its defaults and for --check"},
     {"nodes", MU_KEY_INTEGER, FIELD(nodes), .least = 1, .most = MU_MOST_RANKS,
      .help = "the nodes that those ranks are on; by default 1"},
-    {"init", MU_KEY_BOOL, FIELD(init), .help = "print a config: toy, 135m, 1b or finetune"},
+    {"init", MU_KEY_BOOL, FIELD(init), .help = "print a commented config to start from"},
     {"keys", MU_KEY_BOOL, FIELD(keys), .help = "list the config's keys"},
     {"schema", MU_KEY_BOOL, FIELD(schema), .help = "print the config's JSON Schema"},
     {"help", MU_KEY_BOOL, FIELD(help), .help = "print this text"},
-    {"version", MU_KEY_BOOL, FIELD(version), .help = "print the version"},
+    {"version", MU_KEY_BOOL, FIELD(version), .help = "print the version, back ends and libraries"},
     {0},
 };
 
@@ -72,6 +72,11 @@ void mu_options_print_help(void)
          "Trains a language model with sharded Muon. It resumes by itself when the run's\n"
          "folder holds a checkpoint, and saves on TERM, INT, HUP or USR1.\n");
     mu_flags_describe(stdout, flags);
+    puts("\nPresets:\n"
+         "  toy                 a small byte-level model for any text file; the default\n"
+         "  135m                135M parameters on 2.6B tokens\n"
+         "  1b                  1.07B parameters on 21B tokens\n"
+         "  finetune            a Hugging Face model, trained further");
     puts("\nExit status: 0 finished or stopped, 75 interrupted (start it again), 78 bad\n"
          "config, 65 bad data or checkpoint, 70 diverged, 1 anything else.");
 }

@@ -5,6 +5,7 @@
 #include <limits.h>
 #include <mpi.h>
 #include <sched.h>
+#include <string.h>
 
 enum { ALARM_TAG = MU_CHANNELS }; /* a transfer's tag is its channel */
 
@@ -192,4 +193,11 @@ void mu_mpi_close(mu_comm *comm)
     for (int channel = 0; channel < MU_CHANNELS; channel++)
         free(((mpi_comm *)comm)->channels[channel].requests);
     free(comm);
+}
+
+mu_text mu_mpi_library(void)
+{
+    char text[MPI_MAX_LIBRARY_VERSION_STRING] = "";
+    MPI_Get_library_version(text, &(int){0});
+    return mu_text_of("%.*s", (int)strcspn(text, ",\n"), text);
 }

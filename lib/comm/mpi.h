@@ -11,3 +11,6 @@ mu_comm *mu_mpi_open(mu_error *error);
 
 /* Waits for all ranks, and leaves the job. */
 void mu_mpi_close(mu_comm *comm);
+
+/* The library's name and version. Needs no job. */
+mu_text mu_mpi_library(void);

@@ -4,6 +4,7 @@
 #include "device/cpu/backend.h"
 #include "device/cpu/library.h"
 
+#include <dnnl.h>
 #include <sys/mman.h>
 
 #if defined(__x86_64__)
@@ -53,6 +54,12 @@ const char *mu_cpu_instruction_set(int index)
 {
     const instruction_set *set = supported_set(index);
     return set ? set->name : NULL;
+}
+
+mu_text mu_cpu_library(void)
+{
+    const dnnl_version_t *version = dnnl_version();
+    return mu_text_of("oneDNN %d.%d.%d", version->major, version->minor, version->patch);
 }
 
 typedef struct {

@@ -6,5 +6,8 @@
 /* The name of the index-th instruction set that this processor runs, best first; then NULL. */
 const char *mu_cpu_instruction_set(int index);
 
+/* The matrix library's name and version. */
+mu_text mu_cpu_library(void);
+
 /* `instruction_set` is one of those names, or NULL for the best. */
 mu_device *mu_cpu_open(const char *instruction_set, int threads, mu_error *error);

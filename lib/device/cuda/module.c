@@ -3,6 +3,8 @@
 
 #include "device/cuda/backend.h"
 
+#include <nccl.h>
+
 enum { OLDEST_ARCHITECTURE = 8 }; /* Ampere, the first with bf16 and TF32 */
 
 static int count_gpus(mu_error *error)
@@ -92,4 +94,11 @@ static mu_device *open_gpu(int index, mu_error *error)
     return NULL;
 }
 
-const mu_cuda_module mu_cuda_entry = {MU_CUDA_BUILD, count_gpus, open_gpu};
+static mu_text libraries(void)
+{
+    return mu_text_of("CUDA %d.%d, cuBLAS %d.%d, NCCL %d.%d", CUDART_VERSION / 1000,
+                      CUDART_VERSION % 1000 / 10, CUBLAS_VER_MAJOR, CUBLAS_VER_MINOR, NCCL_MAJOR,
+                      NCCL_MINOR);
+}
+
+const mu_cuda_module mu_cuda_entry = {MU_CUDA_BUILD, count_gpus, open_gpu, libraries};

@@ -15,6 +15,9 @@ typedef struct {
 
     /* The calling thread makes all later calls. */
     mu_device *(*open)(int index, mu_error *error);
+
+    /* The versions of NVIDIA's libraries that it was built with. */
+    mu_text (*libraries)(void);
 } mu_cuda_module;
 
 /* The module's only visible symbol. */

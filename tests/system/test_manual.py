@@ -1,0 +1,118 @@
+"""The manual agrees with the code.
+
+A block that opens with ```sh and one of these marks is run, in a folder with run.json and its data:
+  test-new        there is no run yet
+  test-finished   the folder "run" holds a finished run of 1200 steps, saved every 100
+  test-paused     that run has been made longer, and its daemon is paused
+"""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import pytest
+from harness import BIN, ENVIRONMENT, PATIENCE, ROOT, Run, make_text, muonctl
+from reference import METHODS, PROTOCOL, muond, rows
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+BLOCKS = [
+    (page.name, mark, script)
+    for page in PAGES
+    for mark, script in re.findall(r"^```sh ?(.*)\n((?s:.*?))^```", page.read_text(), re.MULTILINE)
+]
+MARKED = [pytest.param(mark, script, id=f"{page} {mark}") for page, mark, script in BLOCKS if mark]
+KEYS = {"train.steps": 1200, "train.batch_size": 1, "checkpoint.every_steps": 100}
+
+
+def table(page: str, heading: str) -> list[list[str]]:
+    """The rows that start with code, from a heading to the next."""
+    text = (ROOT / "docs" / page).read_text().split(f"# {heading}\n")[1].split("\n#")[0]
+    lines = [line for line in text.splitlines() if line.startswith("| `")]
+    return [[cell.strip() for cell in line.strip("|").split("|")] for line in lines]
+
+
+def quoted(text: str) -> list[str]:
+    return re.findall(r"`([^`]*)`", text)
+
+
+def test_the_config_reference_has_each_key_with_its_default_and_rule() -> None:
+    rules = {"changes bits": "bits", "tuning": "tuning", "algorithm": "algorithm", "data": "data"}
+    expected = {}
+    for name, text in rows(muond("--keys").stdout).items():
+        found = re.search(r"[(;] ?(?:(required)|optional|default ([^;]*))(?:; ([a-z ]+))?\)$", text)
+        assert found, text
+        if not name.startswith(("model.", "optimizer.groups")):
+            default = f"`{found[2]}`" if found[2] else found[1] or ""
+            expected[name] = [default, rules.get(found[3], "config")]
+    sections = {"Settings": "", "Muon": "optimizer.muon.", "AdamW": "optimizer.adamw."}
+    assert expected == {
+        prefix + quoted(row[0])[0]: row[1:3]
+        for heading, prefix in sections.items()
+        for row in table("config.md", heading)
+    }
+
+
+def test_the_protocol_reference_has_each_method_and_field() -> None:
+    """The unit test protocol_schema holds the schema to the method table."""
+    definitions: dict[str, Any] = PROTOCOL["$defs"]
+    assert {
+        quoted(row[0])[0]: [name for name in quoted(row[1]) if name.isidentifier()]
+        for row in table("protocol.md", "Methods")
+    } == {method: list(definitions[f"{method}.params"].get("properties", {})) for method in METHODS}
+    fields = {name for row in table("protocol.md", "The status") for name in quoted(row[0])}
+    assert fields | {"notes"} == set(definitions["status"]["properties"])
+    metrics = {name for row in table("running.md", "The run's folder") for name in quoted(row[0])}
+    assert set(definitions["metrics"]["properties"]) <= metrics
+
+
+def test_every_flag_that_is_shown_exists() -> None:
+    """Also in the blocks that cannot run here."""
+    known = {"muond": set(rows(muond("--help").stdout)), "muonctl": set()}
+    for command in [name for name in rows(muonctl("--help").stdout) if name[0] != "-"]:
+        known["muonctl"] |= set(rows(muonctl(command, "--help").stdout))
+    call = r"(?:^|bin/|sudo |np \d+ |none |K1 )(muond|muonctl) ([^|#&\n]*)"
+    calls = [
+        (page, program, words)
+        for page, _, script in BLOCKS
+        for program, words in re.findall(call, script, re.MULTILINE)
+    ]
+    assert len(calls) > 20
+    for page, program, words in calls:
+        assert set(re.findall(r"--[a-z-]+", words)) <= known[program], f"{page}: {words}"
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory: pytest.TempPathFactory) -> Path:
+    run = Run(tmp_path_factory.mktemp("finished"), "run", KEYS)
+    (run.folder / "train.txt").write_text(make_text(20000, seed=1))
+    (run.folder / "val.txt").write_text(make_text(400, seed=2))
+    run.train("--socket", run.folder / "s")
+    return Path(run.dir)
+
+
+@pytest.mark.parametrize(("mark", "script"), MARKED)
+def test_marked_commands_run(
+    new_run: Callable[..., Run], finished: Path, mark: str, script: str
+) -> None:
+    keys = {"test-new": {}, "test-finished": KEYS, "test-paused": KEYS | {"train.steps": 10**9}}
+    run = new_run(keys[mark])
+    run.dir = run.folder / "run"
+    (run.folder / "run.json").write_text(json.dumps(run.config))
+    if mark != "test-new":
+        shutil.copytree(finished, run.dir, symlinks=True)
+    if mark == "test-paused":
+        run.start("--paused", "--set", "checkpoint.keep=1000").wait_until("paused")
+    settings = {"PATH": f"{BIN}:{os.environ['PATH']}", "OMPI_MCA_rmaps_base_oversubscribe": "1"}
+    subprocess.run(
+        ["bash", "-euxo", "pipefail", "-c", script],
+        cwd=run.folder,
+        env=os.environ | ENVIRONMENT | settings,
+        stdin=subprocess.DEVNULL,
+        timeout=PATIENCE,
+        check=True,
+    )
