@@ -1,10 +1,12 @@
 add_library(mu_daemon STATIC
-  board.c check.c commands.c control.c equipment.c job.c lifecycle.c listener.c log.c options.c rank.c report.c
-  sample.c saving.c server.c signals.c status.c)
+  board.c check.c commands.c control.c deadline.c equipment.c hang.c job.c lifecycle.c listener.c
+  log.c options.c orders.c rank.c report.c sample.c saving.c server.c signals.c status.c)
 target_link_libraries(mu_daemon PUBLIC mu_backends mu_cli mu_mpi mu_proto mu_train PkgConfig::LIBUV)
 
+add_subdirectory(node)
+
 add_executable(muond main.c)
-target_link_libraries(muond PRIVATE mu_daemon)
+target_link_libraries(muond PRIVATE mu_daemon mu_node)
 
 # The presets of --init, as rows of a C table. The first is the default.
 set(rows "")

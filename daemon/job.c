@@ -2,6 +2,7 @@
 
 #include "base/host.h"
 #include "daemon/equipment.h"
+#include "daemon/orders.h"
 #include "daemon/version.h"
 
 static bool find_run_dir(mu_job *job, mu_error *error)
@@ -19,11 +20,20 @@ static bool find_run_dir(mu_job *job, mu_error *error)
     return true;
 }
 
+static json_t *read_config(mu_job *job, mu_error *error)
+{
+    const mu_options *options = job->options;
+    if (!options->supervised)
+        return mu_config_read(options->config, options->set, error);
+    job->orders = mu_orders_read(options->socket, MU_ORDERS, error);
+    return json_incref(json_object_get(job->orders, "config"));
+}
+
 bool mu_job_read(mu_job *job, const mu_options *options, mu_comm *comm, mu_error *error)
 {
     *job = (mu_job){options, comm, .build = mu_version_build()};
-    json_t *given = mu_comm_broadcast(
-        comm, comm->rank == 0 ? mu_config_read(options->config, options->set, error) : NULL, error);
+    json_t *given =
+        mu_comm_broadcast(comm, comm->rank == 0 ? read_config(job, error) : NULL, error);
     if (!given)
         return false;
     bool ok = mu_config_parse(&job->config, given, mu_path_parent(options->config).text, error) ||
@@ -51,4 +61,5 @@ void mu_job_free(mu_job *job)
 {
     mu_equipment_close(job->device, job->comm);
     mu_config_free(&job->config);
+    json_decref(job->orders);
 }

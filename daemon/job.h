@@ -8,6 +8,7 @@ typedef struct {
     const mu_options *options;
     mu_comm *comm;
     mu_config config;
+    json_t *orders;  /* on rank 0 under a node daemon: see daemon/orders.h */
     mu_path run_dir; /* absolute */
     int threads;
     mu_device *device;

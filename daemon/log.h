@@ -1,4 +1,5 @@
-/* The daemon's log, on standard error. Any thread may write to it. */
+/* The daemon's log, on standard error. Any thread may write to it.
+ * In the journal, a line has a priority in place of its time. */
 #pragma once
 
 #include "base/error.h"

@@ -2,6 +2,8 @@
 #include "daemon/check.h"
 #include "daemon/equipment.h"
 #include "daemon/log.h"
+#include "daemon/node/node.h"
+#include "daemon/node/openmpi.h"
 #include "daemon/presets.h"
 #include "daemon/rank.h"
 #include "daemon/reference.h"
@@ -56,6 +58,10 @@ static int run_job(const mu_options *options, mu_comm *comm)
 /* A bad command line is reported after MPI has started, so that it is reported once. */
 static int run_as_rank(const mu_options *options, bool usable, mu_error *error)
 {
+    if (usable && options->node)
+        usable = mu_fail(error, MU_CONFIG, "--node launches the ranks itself; use no launcher");
+    if (usable && options->supervised)
+        mu_signals_die_with_parent();
     mu_comm alone = mu_comm_alone(0, 1), *comm = mu_mpi_launched() ? mu_mpi_open(error) : &alone;
     if (!comm)
         return fail(comm, error);
@@ -86,12 +92,16 @@ static bool print_text(const mu_options *options, mu_error *error)
 int main(int argc, char **argv)
 {
     prepare_process();
+    if (argc > 1 && strcmp(argv[1], MU_AGENT_FLAG) == 0)
+        return mu_openmpi_agent_main(argc - 2, argv + 2);
     mu_options options;
     mu_error error;
     int status = 0;
     bool usable = mu_options_parse(&options, argc, argv, &error);
     if (usable && mu_options_ask_for_text(&options))
         status = print_text(&options, &error) ? 0 : fail(NULL, &error);
+    else if (usable && options.node && !mu_mpi_launched())
+        status = mu_node_main(&options);
     else
         status = run_as_rank(&options, usable, &error);
     mu_options_free(&options);

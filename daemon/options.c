@@ -14,6 +14,10 @@ static const mu_key flags[] = {
      .help = "change a key of the config, such as train.steps=100"},
     {"paused", MU_KEY_BOOL, FIELD(paused), .help = "restore, then wait for muonctl resume"},
     {"until", MU_KEY_INTEGER, FIELD(until), .most = 1e12, .help = "save and exit at this step"},
+    {"deadline", MU_KEY_NUMBER, FIELD(deadline), .least = 1e-3, .most = 1e12,
+     .help = "save and exit 75 before this Unix time, or within N seconds"},
+    {"node", MU_KEY_BOOL, FIELD(node), .help = "be a node daemon, which launches the ranks itself"},
+    {"supervised", MU_KEY_BOOL, FIELD(supervised), .help = "how a node daemon starts its ranks"},
     {"check", MU_KEY_BOOL, FIELD(check), .help = "validate everything, print the plan, and exit"},
     {"self_test", MU_KEY_BOOL, FIELD(self_test),
      .help = "test each rank's GPU and the exchanges between them, and exit"},
@@ -53,6 +57,13 @@ bool mu_options_parse(mu_options *options, int argc, char **argv, mu_error *erro
                        argv[rest]);
     if (options->nodes > options->ranks)
         return mu_fail(error, MU_CONFIG, "--nodes needs --ranks, with at least one for each node");
+    if (options->node && (options->ranks || options->deadline > 0 || options->supervised ||
+                          options->self_test || options->sample))
+        return mu_fail(
+            error, MU_CONFIG,
+            "--node takes no --ranks, --deadline, --supervised, --self-test or --sample");
+    if (options->supervised && !options->socket)
+        return mu_fail(error, MU_CONFIG, "--supervised needs the node daemon's --socket");
     if (options->self_test && options->config)
         return mu_fail(error, MU_CONFIG, "--self-test takes no --config");
     return options->config || options->self_test || mu_options_ask_for_text(options) ||
@@ -67,6 +78,7 @@ void mu_options_free(mu_options *options)
 void mu_options_print_help(void)
 {
     puts("usage: [mpirun -np N] muond --config FILE [FLAG]...\n"
+         "       muond --node --config FILE [FLAG]...\n"
          "       [mpirun -np N] muond --self-test\n"
          "       muond --init [PRESET] > FILE\n\n"
          "Trains a language model with sharded Muon. It resumes by itself when the run's\n"

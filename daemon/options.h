@@ -12,6 +12,8 @@ typedef struct {
     json_t *set;
     int64_t until; /* or -1 */
     int64_t ranks, nodes;
+    double deadline;
+    bool node, supervised;
     bool paused, check, self_test, help, version;
     bool init, keys, schema;
     const char *preset; /* of --init, or NULL */

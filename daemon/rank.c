@@ -1,7 +1,9 @@
 #include "daemon/rank.h"
 
+#include "base/json.h"
 #include "daemon/commands.h"
 #include "daemon/listener.h"
+#include "daemon/orders.h"
 #include "daemon/report.h"
 #include "daemon/saving.h"
 #include "daemon/signals.h"
@@ -32,15 +34,17 @@ static void end_because(mu_rank *rank, mu_event event, const char *text)
 /* Each field is a count over all ranks. */
 typedef struct {
     mu_pending pending;
-    int64_t signals, writers, save_due;
+    int64_t signals, writers, save_due, out_of_time;
 } ballot;
 
 /* Agrees on stops and on the progress of a save. */
 static ballot vote(mu_rank *rank)
 {
     ballot votes = {mu_control_pending(rank->control), mu_signal_received() != 0,
-                    mu_saver_working(&rank->run.trainer->saver), mu_saving_is_due(rank)};
+                    mu_saver_working(&rank->run.trainer->saver), mu_saving_is_due(rank),
+                    mu_deadline_is_near(&rank->deadline, rank->saving.seconds)};
     mu_comm_sum(rank->comm, &votes, sizeof votes);
+    mu_hang_watch_vote(&rank->hang);
     if (rank->comm->failure.code != MU_OK)
         mu_rank_end(rank, MU_EVENT_FAIL, &rank->comm->failure);
     if (votes.pending.stops)
@@ -48,6 +52,8 @@ static ballot vote(mu_rank *rank)
     if (votes.pending.preemptions || votes.signals)
         end_because(rank, MU_EVENT_INTERRUPT,
                     votes.signals ? "interrupted by a signal" : "preempted on request");
+    if (votes.out_of_time)
+        end_because(rank, MU_EVENT_INTERRUPT, "the deadline is near");
     if (votes.writers == 0)
         mu_saving_advance(rank);
     return votes;
@@ -120,21 +126,39 @@ static bool open_socket(mu_rank *rank, mu_error *error)
     rank->socket = given ? mu_path_from(mu_path_canonical(".").text, given)
                          : mu_default_socket(rank->job->run_dir.text);
     mu_report_status(rank);
+    if (rank->job->options->supervised) /* the daemons serve the nodes' sockets */
+        return rank->comm->rank > 0 ||
+               (rank->control = mu_control_open(mu_orders_path(given, MU_ORDERS_SOCKET).text,
+                                                &rank->board, error));
     return rank->comm->node_rank > 0 ||
            ((given || mu_listener_prepare_runtime_folder(error)) &&
             (rank->control =
                  mu_control_open(given ? given : rank->socket.text, &rank->board, error)));
 }
 
+/* Most of a cluster may take the run from an earlier job of its own, which is frozen or cut off. */
+static bool check_run_is_free(const mu_job *job, mu_error *error)
+{
+    mu_store store = mu_store_at(&mu_posix_fs, job->run_dir.text);
+    store.party = mu_json_get_text(job->orders, "party");
+    return mu_store_check_free(&store, error) ||
+           (error->code == MU_BUSY && json_is_true(json_object_get(job->orders, "majority")) &&
+            mu_store_depose(&store, error));
+}
+
 static bool start(mu_rank *rank, mu_error *error)
 {
     mu_comm *comm = rank->comm;
-    mu_store store = mu_store_at(&mu_posix_fs, rank->job->run_dir.text);
     mu_run_setup setup;
-    if (!mu_comm_agree(comm, comm->rank > 0 || mu_store_check_free(&store, error), error) ||
+    if (!mu_hang_watch_open(&rank->hang, rank->job, error) ||
+        !mu_comm_agree(comm, comm->rank > 0 || check_run_is_free(rank->job, error), error) ||
         !mu_report_open(rank, error) || !mu_comm_agree(comm, open_socket(rank, error), error) ||
-        !mu_job_equip(rank->job, &setup, error) || !mu_run_open(&rank->run, &setup, error))
+        !mu_job_equip(rank->job, &setup, error))
         return false;
+    setup.fs = &rank->hang.fs;
+    if (!mu_run_open(&rank->run, &setup, error))
+        return false;
+    rank->run.store.party = mu_json_get_text(rank->job->orders, "party");
     mu_rank_apply(rank, MU_EVENT_RESTORE);
     if (!mu_run_start(&rank->run, error))
         return false;
@@ -149,7 +173,8 @@ static bool start(mu_rank *rank, mu_error *error)
 
 int mu_rank_main(mu_job *job)
 {
-    mu_rank rank = {job, job->comm, .life = mu_lifecycle_start(job->options->paused)};
+    mu_rank rank = {job, job->comm, .life = mu_lifecycle_start(job->options->paused),
+                    .deadline = mu_deadline_of(job->options)};
     mu_board_init(&rank.board);
     mu_error error;
     if (start(&rank, &error))
@@ -158,10 +183,15 @@ int mu_rank_main(mu_job *job)
         mu_rank_end(&rank, MU_EVENT_FAIL, &error);
     mu_rank_apply(&rank, MU_EVENT_END);
 
+    int exit_status = mu_lifecycle_exit_status(&rank.life, rank.reason.code);
+    if (job->orders)
+        mu_orders_leave_outcome(job->options->socket, mu_board_read(&rank.board), exit_status);
     mu_board_stop_recording(&rank.board);
     mu_run_close(&rank.run);
     mu_control_close(rank.control, rank.life.state == MU_FAILED_STATE ? &rank.reason : NULL);
     mu_report_close(&rank);
     mu_board_free(&rank.board);
-    return mu_lifecycle_exit_status(&rank.life, rank.reason.code);
+    mu_hang_watch_close(&rank.hang);
+    /* A node daemon reads the outcome, and mpirun would make a fuss over any other status. */
+    return job->options->supervised ? 0 : exit_status;
 }

@@ -6,6 +6,8 @@
 #pragma once
 
 #include "daemon/control.h"
+#include "daemon/deadline.h"
+#include "daemon/hang.h"
 #include "daemon/job.h"
 #include "daemon/lifecycle.h"
 
@@ -43,6 +45,8 @@ typedef struct {
     mu_control *control;
     mu_saving saving;
     mu_reporting reporting;
+    mu_deadline deadline;
+    mu_hang_watch hang;
 } mu_rank;
 
 /* Runs the job to its end, and returns the exit status. Collective. */

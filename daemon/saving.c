@@ -30,8 +30,11 @@ void mu_saving_restart(mu_rank *rank)
 bool mu_saving_is_due(const mu_rank *rank)
 {
     double every = mu_run_plan(&rank->run)->settings.checkpoint.every_seconds;
-    return every > 0 && !under_way(rank) && step_of(rank) > mu_max(rank->run.saved_step, 0) &&
-           mu_now() - rank->saving.latest_attempt >= every;
+    bool overdue = every > 0 && mu_now() - rank->saving.latest_attempt >= every;
+    /* To keep a deadline, one must know how long a save takes. */
+    bool untimed = rank->deadline.at > 0 && rank->saving.seconds == 0 && !rank->saving.failure.code;
+    return (overdue || untimed) && !under_way(rank) &&
+           step_of(rank) > mu_max(rank->run.saved_step, 0);
 }
 
 void mu_saving_request(mu_rank *rank, bool pin, int64_t ticket)

@@ -4,6 +4,7 @@
 
 #include <signal.h>
 #include <stdatomic.h>
+#include <sys/prctl.h>
 
 static atomic_int received;
 
@@ -27,6 +28,11 @@ void mu_signals_install(void)
     /* A client that vanishes and a file over its limit are errors, which the write reports. */
     signal(SIGPIPE, SIG_IGN);
     signal(SIGXFSZ, SIG_IGN);
+}
+
+void mu_signals_die_with_parent(void)
+{
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
 }
 
 int mu_signal_received(void)

@@ -7,5 +7,8 @@
 /* Call this before MPI starts: a launcher may forward a signal at once. */
 void mu_signals_install(void);
 
+/* For a rank of a node daemon, which ends a job by killing the launcher. */
+void mu_signals_die_with_parent(void);
+
 /* The first such signal, or 0. */
 int mu_signal_received(void);

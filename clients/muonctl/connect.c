@@ -6,6 +6,10 @@
 
 #include <glob.h>
 #include <string.h>
+#include <unistd.h>
+
+/* Those of muond.service and muond@.service. */
+#define UNIT_SOCKETS "/run/muond*/control.sock"
 
 json_t *mu_recorded_status(const char *run_dir)
 {
@@ -41,39 +45,57 @@ static bool connect_by_run_dir(mu_client *client, const char *run_dir, double ti
                                mu_error *error)
 {
     json_t *recorded = mu_recorded_status(run_dir);
-    const char *socket = mu_json_get_text(recorded, "socket");
-    client->fault = MU_CALL_NO_DAEMON;
-    bool ok = socket[0] && connect_to_run(client, socket, run_dir, timeout, error);
+    mu_path likely[] = {mu_path_of("%s", mu_json_get_text(recorded, "socket")),
+                        mu_default_socket(run_dir)};
     json_decref(recorded);
-    if (!ok && client->fault == MU_CALL_NO_DAEMON) {
+    glob_t units = {0};
+    glob(UNIT_SOCKETS, 0, NULL, &units);
+    bool ok = false;
+    client->fault = MU_CALL_NO_DAEMON;
+    for (size_t i = 0; !ok && client->fault == MU_CALL_NO_DAEMON && i < 2 + units.gl_pathc; i++) {
+        const char *socket = i < 2 ? likely[i].text : units.gl_pathv[i - 2];
         mu_client_close(client);
-        ok = connect_to_run(client, mu_default_socket(run_dir).text, run_dir, timeout, error);
+        ok = socket[0] && (i < 2 || access(socket, W_OK) == 0) &&
+             connect_to_run(client, socket, run_dir, timeout, error);
     }
+    globfree(&units);
     if (!ok && client->fault == MU_CALL_NO_DAEMON)
         mu_error_set(error, MU_FAILED, "no daemon runs %s on this machine", run_dir);
     return ok;
 }
 
-/* Without a flag, the daemon that is meant is this user's only one. */
+/* Without a flag, the daemon that is meant is the only one that this user can reach. */
 static bool connect_to_only(mu_client *client, double timeout, mu_error *error)
 {
     glob_t sockets = {0};
     glob(mu_path_from(mu_runtime_folder().text, "*.sock").text, 0, NULL, &sockets);
+    glob(UNIT_SOCKETS, GLOB_APPEND, NULL, &sockets);
+    mu_call_fault fault = MU_CALL_NO_DAEMON;
+    mu_error_set(error, MU_FAILED, "no daemon is found; name one with --run-dir or --socket");
+    mu_path found = {""};
     int alive = 0;
     for (size_t i = 0; i < sockets.gl_pathc; i++) {
         mu_client candidate;
-        if (mu_client_connect(&candidate, sockets.gl_pathv[i], timeout, error) && alive++ == 0)
+        mu_error cause;
+        if (mu_client_connect(&candidate, sockets.gl_pathv[i], timeout, &cause)) {
+            found = mu_path_of("%s%s%s", found.text, alive++ ? ", " : "", sockets.gl_pathv[i]);
+            mu_client_close(client);
             *client = candidate;
-        else
-            mu_client_close(&candidate);
+            continue;
+        }
+        if (candidate.fault != MU_CALL_NO_DAEMON) { /* such as one of another group */
+            fault = candidate.fault;
+            *error = cause;
+        }
+        mu_client_close(&candidate);
     }
     globfree(&sockets);
-    client->fault = alive ? MU_CALL_REFUSED : MU_CALL_NO_DAEMON;
-    if (alive == 0)
-        return mu_fail(error, MU_FAILED, "no daemon is found; name one with --run-dir or --socket");
-    return alive == 1 ||
-           mu_fail(error, MU_FAILED,
-                   "%d daemons are running; choose one with --run-dir or --socket", alive);
+    client->fault = alive ? MU_CALL_REFUSED : fault;
+    if (alive > 1)
+        mu_error_set(error, MU_FAILED,
+                     "%d daemons are running; choose one with --run-dir or --socket: %s", alive,
+                     found.text);
+    return alive == 1;
 }
 
 bool mu_connect(mu_client *client, const mu_invocation *invocation, double timeout, mu_error *error)

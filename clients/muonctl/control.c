@@ -46,7 +46,7 @@ mu_exit mu_command_status(const mu_invocation *invocation)
     return status;
 }
 
-static void show_state(const json_t *result)
+void mu_show_state(const json_t *result)
 {
     mu_print_line(stdout, "%s at step %" PRId64, mu_json_get_text(result, "state"),
                   mu_json_get_integer(result, "step"));
@@ -61,7 +61,7 @@ static void show_saved(const json_t *result)
 
 mu_exit mu_command_pause(const mu_invocation *invocation)
 {
-    return call(invocation, MU_METHOD_PAUSE, NULL, show_state);
+    return call(invocation, MU_METHOD_PAUSE, NULL, mu_show_state);
 }
 
 mu_exit mu_command_resume(const mu_invocation *invocation)
@@ -72,7 +72,7 @@ mu_exit mu_command_resume(const mu_invocation *invocation)
     const char *from = mu_json_get_text(invocation->flags, "from");
     if (from[0] && (strchr(from, '/') || !mu_path_missing(from)))
         json_object_set_new(params, "from", mu_json_text(mu_path_canonical(from).text));
-    return call(invocation, MU_METHOD_RESUME, params, show_state);
+    return call(invocation, MU_METHOD_RESUME, params, mu_show_state);
 }
 
 mu_exit mu_command_checkpoint(const mu_invocation *invocation)
@@ -82,7 +82,7 @@ mu_exit mu_command_checkpoint(const mu_invocation *invocation)
 
 mu_exit mu_command_stop(const mu_invocation *invocation)
 {
-    return call(invocation, MU_METHOD_STOP, json_incref(invocation->flags), show_state);
+    return call(invocation, MU_METHOD_STOP, json_incref(invocation->flags), mu_show_state);
 }
 
 mu_exit mu_command_set(const mu_invocation *invocation)
@@ -98,5 +98,5 @@ mu_exit mu_command_set(const mu_invocation *invocation)
             return mu_complain(MU_EXIT_USAGE, &error);
         }
     }
-    return call(invocation, MU_METHOD_SET, json_pack("{so}", "changes", changes), show_state);
+    return call(invocation, MU_METHOD_SET, json_pack("{so}", "changes", changes), mu_show_state);
 }

@@ -39,6 +39,8 @@ static const command commands[] = {
     {"checkpoint", "", 0, 0, mu_command_checkpoint, "save now, and wait until that is durable"},
     {"stop", "", 0, 0, mu_command_stop, "save, and end the daemon"},
     {"set", "KEY=VALUE...", 1, INT_MAX, mu_command_set, "change tuning keys, such as muon.lr=0.01"},
+    {"wait", "[STATE]...", 0, INT_MAX, mu_command_wait,
+     "block until a state or a --step; by default finished", mu_wait_flags},
     {"list", "[RUN_DIR]", 0, 1, mu_command_list, "list a run's checkpoints"},
     {"verify", "[CHECKPOINT]...", 0, INT_MAX, mu_command_verify,
      "check every byte of these, or of a run's"},

@@ -28,8 +28,8 @@ mu_command mu_command_status, mu_command_pause, mu_command_resume, mu_command_ch
     mu_command_stop, mu_command_set;
 
 /* For as long as the run goes on. */
-mu_command mu_command_watch, mu_command_events;
-extern const mu_key mu_watch_flags[];
+mu_command mu_command_watch, mu_command_events, mu_command_wait;
+extern const mu_key mu_watch_flags[], mu_wait_flags[];
 
 /* Without a daemon. */
 mu_command mu_command_list, mu_command_verify, mu_command_inspect, mu_command_diff,
@@ -54,6 +54,7 @@ mu_exit mu_exit_for(const mu_client *client);
 json_t *mu_recorded_status(const char *run_dir);
 
 void mu_show_status(const json_t *status);
+void mu_show_state(const json_t *result); /* only that, and the step */
 
 /* The checkpoint that a word means: a checkpoint's path, a run's folder (its newest), or a name
  * within --run-dir. */

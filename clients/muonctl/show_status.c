@@ -57,6 +57,22 @@ static mu_text list_hosts(const json_t *hosts)
     return list;
 }
 
+static void show_nodes(const json_t *status)
+{
+    const json_t *nodes = json_object_get(status, "nodes");
+    for (size_t i = 0; json_array_size(nodes) > 1 && i < json_array_size(nodes); i++) {
+        const json_t *node = json_array_get(nodes, i);
+        const char *problem = mu_json_get_text(node, "problem");
+        mu_print_line(stdout, "%-11s %s %s%s%s%s",
+                      i ? "" : "nodes:", mu_json_get_text(node, "name"),
+                      mu_json_get_text(node, "state"),
+                      json_is_true(json_object_get(node, "leader")) ? ", leader" : "",
+                      problem[0] ? ": " : "", problem);
+    }
+    if (mu_json_get_text(status, "reload_error")[0])
+        mu_print_line(stdout, "reload:     refused: %s", mu_json_get_text(status, "reload_error"));
+}
+
 void mu_show_status(const json_t *status)
 {
     const char *reason = mu_json_get_text(status, "reason");
@@ -65,8 +81,10 @@ void mu_show_status(const json_t *status)
                   reason[0] ? ": " : "", reason);
     show_progress(status);
     show_checkpoint(status);
-    mu_print_line(stdout, "ranks:      %" PRId64 " on %s", mu_json_get_integer(status, "ranks"),
-                  list_hosts(json_object_get(status, "hosts")).text);
+    if (mu_json_get_integer(status, "ranks") > 0)
+        mu_print_line(stdout, "ranks:      %" PRId64 " on %s", mu_json_get_integer(status, "ranks"),
+                      list_hosts(json_object_get(status, "hosts")).text);
+    show_nodes(status);
     mu_print_line(stdout, "run:        %s", mu_json_get_text(status, "run_dir"));
     if (json_is_object(restore))
         mu_print_line(stdout, "restored:   %s", mu_json_get_text(restore, "from"));

@@ -47,7 +47,6 @@ static const void *fetch(void *context, int index, mu_range elements, mu_error *
     mu_saver *saver = context;
     mu_buffer buffer = mu_buffer_at(saver->tensors->items[index].buffer, elements.first);
     int64_t bytes = elements.count * mu_dtype_size(buffer.dtype);
-    atomic_fetch_add(&saver->progress, 1);
     if (saver->background) {
         saver->next += bytes;
         return saver->next - bytes;

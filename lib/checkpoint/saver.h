@@ -54,7 +54,6 @@ typedef struct {
     pthread_t thread;
     bool threaded;
     atomic_bool working;
-    atomic_int_least64_t progress; /* pieces written, ever: it grows while a slow save is alive */
 } mu_saver;
 
 void mu_saver_take_memory(mu_saver *saver, mu_memory *memory);

@@ -36,7 +36,7 @@ mu_store mu_store_at(const mu_fs *fs, const char *run_dir)
     return (mu_store){fs, mu_path_of("%s", run_dir), .lock = -1};
 }
 
-/* The lock file reads "TOKEN process PID on HOST". */
+/* The lock file reads "TOKEN process PID on HOST", and may go on with ", for PARTY". */
 static bool fail_busy(const mu_store *store, const char *problem, mu_error *error)
 {
     int64_t size;
@@ -84,6 +84,24 @@ bool mu_store_check_owner(const mu_store *store, mu_error *error)
     return ours || fail_busy(store, "was taken over by", error);
 }
 
+static mu_text party_suffix(const mu_store *store)
+{
+    return store->party && store->party[0] ? mu_text_of(", for %s", store->party) : (mu_text){""};
+}
+
+bool mu_store_depose(const mu_store *store, mu_error *error)
+{
+    mu_path path = in_run(store, "lock");
+    mu_text suffix = party_suffix(store);
+    int64_t size;
+    char *text = mu_file_read(path.text, MOST_LOCK_BYTES, &size, MU_IO, &(mu_error){0});
+    if (text)
+        text[strcspn(text, "\n")] = '\0';
+    bool ours = text && suffix.text[0] && strstr(text, suffix.text);
+    free(text);
+    return ours && mu_fs_remove_tree(store->fs, path.text, error);
+}
+
 static bool sign(mu_store *store, const char *path, mu_error *error)
 {
     uint64_t random;
@@ -92,7 +110,8 @@ static bool sign(mu_store *store, const char *path, mu_error *error)
         return mu_fail_errno(error, MU_FAILED, "cannot get random bytes");
     snprintf(store->token, sizeof store->token, "%016" PRIx64, random);
     gethostname(host, sizeof host - 1);
-    mu_text line = mu_text_of("%s process %d on %s\n", store->token, (int)getpid(), host);
+    mu_text line = mu_text_of("%s process %d on %s%s\n", store->token, (int)getpid(), host,
+                              party_suffix(store).text);
     /* The sync shows the token to the other nodes of a network file system. */
     return mu_fs_write(&mu_posix_fs, store->lock, path, line.text, (int64_t)strlen(line.text), 0,
                        error) &&

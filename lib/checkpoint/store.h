@@ -17,7 +17,8 @@ typedef struct {
     const mu_fs *fs;
     mu_path run_dir;
     char token[17];
-    int lock; /* a descriptor on the owner's first rank, else -1 */
+    int lock;          /* a descriptor on the owner's first rank, else -1 */
+    const char *party; /* whom the owner works for, if that is not NULL or empty */
 } mu_store;
 
 typedef struct {
@@ -30,6 +31,12 @@ mu_store mu_store_at(const mu_fs *fs, const char *run_dir);
 
 /* Fails with MU_BUSY if the run has a living owner. Writes nothing. */
 bool mu_store_check_free(const mu_store *store, mu_error *error);
+
+/*
+ * Takes the lock file away from a living owner of our own party, who is then fenced off like one
+ * that lost its lock. With any other owner it fails, and leaves `error` as it is.
+ */
+bool mu_store_depose(const mu_store *store, mu_error *error);
 
 /* Creates the run's folder if need be, becomes its owner, and clears away dead saves. */
 bool mu_store_claim(mu_store *store, mu_error *error);

@@ -10,6 +10,7 @@
 #include "device/link.h"
 
 #include <jansson.h>
+#include <stdatomic.h>
 #include <stdint.h>
 
 typedef struct mu_comm mu_comm;
@@ -42,7 +43,8 @@ struct mu_comm {
     int rank, ranks;
     int node_rank, node_ranks; /* among those on this machine */
     int nodes;
-    double waited; /* seconds spent waiting for other ranks */
+    double waited;       /* seconds spent waiting for other ranks */
+    atomic_bool waiting; /* whether it is doing so now; for any thread to read */
     mu_error failure;
 };
 

@@ -42,6 +42,7 @@ static void complete(mu_comm *comm, MPI_Request *requests, int count)
     const double patience = 0.002;
     double began = mu_now();
     int done = 0;
+    comm->waiting = true;
     while (CALL(comm, MPI_Testall, count, requests, &done, MPI_STATUSES_IGNORE) && !done) {
         double waited = mu_now() - began;
         if (waited < patience)
@@ -49,6 +50,7 @@ static void complete(mu_comm *comm, MPI_Request *requests, int count)
         else
             nanosleep(&(struct timespec){.tv_nsec = waited < 10 * patience ? 20000 : 500000}, NULL);
     }
+    comm->waiting = false;
     comm->waited += mu_now() - began;
 }
 

@@ -250,7 +250,7 @@ static bool commit_and_cut(mu_run *run, mu_error *error)
     if (mu_run_plan(run)->changes_course && !mu_run_save(run, error))
         return mu_fail_within(error, "the run's new course cannot be committed");
     json_t *line = NULL;
-    bool cut = leads(run) &&
+    bool cut = leads(run) && mu_store_check_owner(&run->store, error) &&
                mu_metrics_cut(&run->metrics, mu_run_plan(run)->progress.step, NULL, &line, error);
     json_t *shared =
         mu_comm_broadcast(run->setup.comm, cut ? json_pack("[O*]", line) : NULL, error);

@@ -28,6 +28,25 @@ static json_t *canonical_device(json_t *value, mu_error *error)
     return NULL;
 }
 
+#define GPUS_SCHEMA                                                  \
+    "{\"type\": \"array\", \"minItems\": 1, \"uniqueItems\": true, " \
+    "\"items\": {\"type\": \"integer\", \"minimum\": 0, \"maximum\": 63}}"
+
+static json_t *canonical_gpus(json_t *value, mu_error *error)
+{
+    enum { MOST_GPUS = 64 };
+    uint64_t listed = 0;
+    for (size_t i = 0; i < json_array_size(value); i++) {
+        const json_t *item = json_array_get(value, i);
+        json_int_t gpu = json_is_integer(item) ? json_integer_value(item) : -1;
+        listed |= gpu >= 0 && gpu < MOST_GPUS ? (uint64_t)1 << gpu : 0;
+    }
+    if (listed && (size_t)__builtin_popcountll(listed) == json_array_size(value))
+        return json_incref(value);
+    mu_error_set(error, MU_CONFIG, "a list of different GPU numbers, such as [0, 1]");
+    return NULL;
+}
+
 const mu_key mu_setting_keys[] = {
     {"run_dir", MU_KEY_TEXT, FIELD(run_dir), MU_OPTIONAL,
      .help = "the folder for checkpoints, metrics and status"},
@@ -74,6 +93,8 @@ const mu_key mu_setting_keys[] = {
      1, 1e12, .help = "the samples in a validation; by default all"},
     {"train.max_skipped", MU_KEY_INTEGER, FIELD(train.max_skipped), "20", MU_RULE_TUNING,
      .most = MOST_STEPS, .help = "skipped steps in a row that end the run as diverged; 0 is never"},
+    {"train.hang_seconds", MU_KEY_NUMBER, FIELD(train.hang_seconds), "600", .least = 1, .most = 1e8,
+     .help = "how long the job may make no progress before it is ended for a restart"},
 
     {"optimizer.momentum_dtype", MU_KEY_CHOICE, FIELD(momentum_dtype), "\"auto\"", MU_RULE_BITS,
      DTYPES, .help = "of Muon's momentum; auto is bf16 in a bf16 run, else fp32"},
@@ -114,6 +135,21 @@ const mu_key mu_setting_keys[] = {
      .help = "a checkpoint to branch from while run_dir has none"},
     {"resume.override", MU_KEY_TEXTS, FIELD(resume.override), "[]",
      .help = "the keys for which the config wins over the checkpoint"},
+
+    {"cluster.nodes", MU_KEY_TEXTS, FIELD(cluster.nodes), MU_OPTIONAL,
+     .help = "for --node: the host names or IPv4 addresses of all nodes; by default this one"},
+    {"cluster.min_nodes", MU_KEY_INTEGER, FIELD(cluster.min_nodes), MU_OPTIONAL, .least = 1,
+     .most = 64, .help = "the fewest nodes that train; by default more than half"},
+    {"cluster.key_file", MU_KEY_TEXT, FIELD(cluster.key_file), MU_OPTIONAL,
+     .help = "the secret that all nodes share; needed with more than one"},
+    {"cluster.port", MU_KEY_INTEGER, FIELD(cluster.port), "7746", .least = 1, .most = 65535,
+     .help = "the TCP port of the node daemons"},
+    {"cluster.timeout_seconds", MU_KEY_NUMBER, FIELD(cluster.timeout_seconds), "4", .least = 1,
+     .most = 3600, .help = "how long a node may be silent before it counts as lost"},
+    {"cluster.gpus", MU_KEY_CUSTOM, FIELD(cluster.gpus), MU_OPTIONAL, .canonical = canonical_gpus,
+     .schema = GPUS_SCHEMA, .help = "the numbers of the GPUs that this node uses; by default all"},
+    {"cluster.ranks_per_node", MU_KEY_INTEGER, FIELD(cluster.ranks_per_node), MU_OPTIONAL,
+     .least = 1, .most = 32, .help = "this node's ranks; by default one per GPU, or one"},
     {0},
 };
 

@@ -25,7 +25,7 @@ typedef struct {
         int64_t steps, batch_size, micro_batch_size, zero_stage, sum_group, threads;
         int64_t eval_every, eval_samples, max_skipped;
         mu_dtype dtype;
-        double grad_clip;
+        double grad_clip, hang_seconds;
         bool recompute;
     } train;
     mu_dtype momentum_dtype;
@@ -42,6 +42,12 @@ typedef struct {
         const char *from;
         json_t *override;
     } resume;
+    struct {
+        json_t *nodes, *gpus;
+        const char *key_file;
+        int64_t min_nodes, port, ranks_per_node;
+        double timeout_seconds;
+    } cluster;
 } mu_settings;
 
 /* Names are paths, such as "train.steps". */

@@ -3,8 +3,9 @@ import tempfile
 
 import pytest
 
-pytest.register_assert_rewrite("harness")
+pytest.register_assert_rewrite("harness", "machines")
 from harness import Run, make_text  # noqa: E402
+from machines import Network, require_machines  # noqa: E402
 
 
 @pytest.fixture
@@ -25,3 +26,12 @@ def new_run(tmp_path, monkeypatch):
         for daemon in run.daemons:
             daemon.kill()
     shutil.rmtree(sockets)
+
+
+@pytest.fixture
+def network(tmp_path):
+    """Boots machines that share the test's folder."""
+    require_machines()
+    made = Network(tmp_path)
+    yield made
+    made.close()

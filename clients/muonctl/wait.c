@@ -1,0 +1,141 @@
+/* Blocks until the run is in a state or at a step, through any restarts of its daemon. */
+#include "base/common.h"
+#include "base/json.h"
+#include "muonctl.h"
+
+#include <math.h>
+#include <string.h>
+
+enum { POLL_MILLISECONDS = 50, ANSWER_SECONDS = 10 };
+
+typedef struct {
+    int64_t step;
+    unsigned states; /* a bit for each; none means any */
+} goal;
+
+const mu_key mu_wait_flags[] = {
+    {"step", MU_KEY_INTEGER, offsetof(goal, step), .most = 1e12,
+     .help = "wait until this step is done, as well as for any STATE"},
+    {0},
+};
+
+/* MU_RUN_STATES if there is none. */
+static mu_run_state find_state(const char *name)
+{
+    mu_run_state state = 0;
+    while (state < MU_RUN_STATES && strcmp(mu_run_state_names[state], name) != 0)
+        state++;
+    return state;
+}
+
+static bool read_goal(const mu_invocation *invocation, goal *wanted, mu_error *error)
+{
+    *wanted = (goal){0};
+    mu_keys_bind(mu_wait_flags, invocation->flags, wanted);
+    for (int i = 0; i < invocation->word_count; i++) {
+        mu_run_state state = find_state(invocation->words[i]);
+        if (state == MU_RUN_STATES) {
+            mu_text known = mu_text_of("%s", mu_run_state_names[0]);
+            for (state = 1; state < MU_RUN_STATES; state++)
+                known = mu_text_of("%s, %s", known.text, mu_run_state_names[state]);
+            return mu_fail(error, MU_CONFIG, "\"%s\" is no state; the states are %s",
+                           invocation->words[i], known.text);
+        }
+        wanted->states |= 1U << state;
+    }
+    if (!wanted->states && !json_object_get(invocation->flags, "step"))
+        wanted->states = 1U << MU_FINISHED;
+    return true;
+}
+
+typedef struct {
+    const mu_invocation *invocation;
+    mu_client client;
+    mu_path run_dir; /* empty until it is known */
+    double began, deadline;
+} follower;
+
+static json_t *ask_daemon(follower *f, mu_error *error)
+{
+    double patience = fmax(fmin(f->deadline - mu_now(), ANSWER_SECONDS), 1e-3);
+    json_t *status = NULL;
+    if (f->client.socket >= 0 || mu_connect(&f->client, f->invocation, patience, error)) {
+        f->client.deadline = mu_now() + patience;
+        status = mu_client_call(&f->client, MU_METHOD_STATUS, NULL, error);
+    }
+    if (status)
+        f->run_dir = mu_path_of("%s", mu_json_get_text(status, "run_dir"));
+    else
+        mu_client_close(&f->client);
+    return status;
+}
+
+/* A record from before the wait began shows no present state but an end, and may be followed by a
+ * restart; so it can only meet the goal. */
+static json_t *ask_record(const follower *f, bool *current)
+{
+    json_t *status = f->run_dir.text[0] ? mu_recorded_status(f->run_dir.text) : NULL;
+    *current = json_number_value(json_object_get(status, "time")) >= f->began;
+    return status;
+}
+
+static bool is_met(const goal *wanted, const json_t *status, bool current)
+{
+    mu_run_state state = find_state(mu_json_get_text(status, "state"));
+    return status && mu_json_get_integer(status, "step") >= wanted->step &&
+           (!wanted->states ||
+            ((wanted->states & 1U << state) && (current || state > MU_STOPPING)));
+}
+
+static bool is_hopeless(const json_t *status, mu_error *error)
+{
+    mu_run_state state = find_state(mu_json_get_text(status, "state"));
+    mu_error_set(error, MU_FAILED, "the run has %s at step %" PRId64 ": %s",
+                 mu_json_get_text(status, "state"), mu_json_get_integer(status, "step"),
+                 mu_json_get_text(status, "reason"));
+    return state == MU_FINISHED || state == MU_FAILED_STATE;
+}
+
+static mu_exit follow(follower *f, const goal *wanted, mu_error *error)
+{
+    for (;;) {
+        bool current = true;
+        json_t *status = ask_daemon(f, error);
+        if (!status && f->client.fault == MU_CALL_REFUSED)
+            return MU_EXIT_FAILED;
+        if (!status)
+            status = ask_record(f, &current);
+        if (is_met(wanted, status, current)) {
+            mu_present(f->invocation, status, mu_show_state);
+            return MU_EXIT_DONE;
+        }
+        bool hopeless = status && current && is_hopeless(status, error);
+        if (status && current && !hopeless)
+            mu_error_set(error, MU_FAILED, "the run is %s at step %" PRId64,
+                         mu_json_get_text(status, "state"), mu_json_get_integer(status, "step"));
+        json_decref(status);
+        if (hopeless)
+            return MU_EXIT_FAILED;
+        if (mu_now() >= f->deadline) {
+            mu_error_prefix(error, "timed out");
+            return MU_EXIT_TIMED_OUT;
+        }
+        nanosleep(&(struct timespec){.tv_nsec = POLL_MILLISECONDS * 1000000L}, NULL);
+    }
+}
+
+mu_exit mu_command_wait(const mu_invocation *invocation)
+{
+    goal wanted;
+    mu_error error;
+    if (!read_goal(invocation, &wanted, &error))
+        return mu_complain(MU_EXIT_USAGE, &error);
+    follower f = {invocation,
+                  {.socket = -1},
+                  mu_path_of("%s", invocation->run_dir ? invocation->run_dir : ""),
+                  mu_wall_time(),
+                  invocation->timeout > 0 ? mu_now() + invocation->timeout : INFINITY};
+    mu_exit status = follow(&f, &wanted, &error);
+    mu_client_close(&f.client);
+    return status == MU_EXIT_DONE ? status : mu_complain(status, &error);
+}

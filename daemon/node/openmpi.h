@@ -1,0 +1,29 @@
+/*
+ * How Open MPI 4 starts ranks on several nodes without ssh.
+ *
+ * The leader runs mpirun, which calls muond as its agent for each other node, with the command line
+ * for that node's orted. The agent prints the few values that matter, and the leader's daemon,
+ * which reads that output, sends them on. The node's daemon checks them, and writes its own command
+ * line.
+ */
+#pragma once
+
+#include "daemon/node/site.h"
+
+/* The first argument that makes muond the agent. */
+#define MU_AGENT_FLAG "--launch-agent"
+
+typedef struct {
+    struct in_addr address;
+    int ranks;
+} mu_host;
+
+/* Commands are new lists of strings. The first host is this one. Takes over `rank`'s command. */
+json_t *mu_openmpi_mpirun(const mu_site *site, const mu_host *hosts, int count, json_t *rank);
+json_t *mu_openmpi_orted(const mu_site *site, const json_t *values, mu_error *error);
+
+/* `argv` starts at the host. */
+int mu_openmpi_agent_main(int argc, char **argv);
+
+/* The values, with the "host", in a line that the agent printed. NULL for any other line. */
+json_t *mu_openmpi_read_agent(const char *line);

@@ -1,0 +1,49 @@
+/*
+ * A node daemon's line to the first rank of its job. One connection follows the status and the
+ * events, and each call has its own, so that a slow one holds up no other.
+ */
+#pragma once
+
+#include "base/file.h"
+#include "daemon/node/wire.h"
+#include "proto/methods.h"
+
+#include <sys/queue.h>
+
+/* A request, and the client that awaits its answer: a ticket at some node's socket, or 0. */
+typedef struct {
+    int node;
+    int64_t ticket;
+    mu_method method;
+} mu_caller;
+
+/* JSON values are lent. A call's answer comes after a status that shows its effect. */
+typedef struct {
+    void (*status)(void *context, json_t *status);
+    void (*event)(void *context, json_t *event);
+    void (*answer)(void *context, mu_caller caller, json_t *result, const mu_error *error);
+} mu_relay_handlers;
+
+typedef struct {
+    uv_loop_t *loop;
+    mu_path path;
+    const mu_relay_handlers *handlers;
+    void *context;
+    mu_wire *watch;
+    bool reached, asking;
+    int64_t silence; /* ticks since the rank last answered, or since its launch */
+    double newest;   /* the time of the latest status */
+    TAILQ_HEAD(, mu_relayed) calls;
+} mu_relay;
+
+void mu_relay_open(mu_relay *relay, uv_loop_t *loop, const char *path,
+                   const mu_relay_handlers *handlers, void *context);
+
+/* Fails the calls that are left. */
+void mu_relay_close(mu_relay *relay);
+
+/* Looks for the rank, or asks for its status. */
+void mu_relay_tick(mu_relay *relay);
+
+/* Takes over `params`, which may be NULL. The call waits until the rank is reached. */
+void mu_relay_call(mu_relay *relay, mu_caller caller, json_t *params);

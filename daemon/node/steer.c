@@ -1,0 +1,179 @@
+#include "daemon/node/steer.h"
+
+#include "base/json.h"
+#include "daemon/log.h"
+#include "daemon/node/child.h"
+#include "daemon/node/launch.h"
+#include "daemon/orders.h"
+
+#include <math.h>
+#include <sys/wait.h>
+
+static const double SETTLE_SECONDS = 1; /* for the rest of the cluster to show up */
+static const double FIRST_DELAY_SECONDS = 0.25, LONGEST_DELAY_SECONDS = 60;
+static const double SOUND_SECONDS = 300; /* a job that lasted so long is no part of a crash loop */
+
+static bool exits_as(int64_t exit_status, mu_code code)
+{
+    return exit_status == mu_code_exit_status(code);
+}
+
+/* A config or data that the ranks refused. Other nodes, or a reload, may change that. */
+static bool is_refusal(int64_t exit_status)
+{
+    return exits_as(exit_status, MU_CONFIG) || exits_as(exit_status, MU_DATA);
+}
+
+void mu_node_try_afresh(mu_node *node)
+{
+    node->verdict = MU_NO_VERDICT;
+    node->failures = 0;
+    node->next_launch = 0;
+}
+
+static void regroup(mu_node *node)
+{
+    mu_node_own(node)->follows = node->leaving ? MU_NOBODY : mu_roster_choose(&node->roster);
+    mu_nodes group = mu_roster_group(&node->roster);
+    if (group == node->group)
+        return;
+    node->group = group;
+    node->grouped_at = mu_now();
+    if (group && (node->verdict == MU_NO_VERDICT || is_refusal(node->verdict)))
+        mu_node_try_afresh(node);
+}
+
+static const char *first_name(const mu_node *node, mu_nodes nodes)
+{
+    return mu_node_name(node, __builtin_ctzll(nodes));
+}
+
+/* Empty if the job should go on. */
+static mu_text reason_to_stop(mu_node *node)
+{
+    mu_nodes members = node->launch.members, gone = members & ~node->group;
+    int follows = mu_node_own(node)->follows;
+    if (node->leaving)
+        return mu_text_of("node %s is stopping", mu_node_name(node, node->site.self));
+    if (node->launch.outdated)
+        return mu_text_of("the config is reloaded");
+    if (follows != node->site.self)
+        return mu_text_of("node %s joins", mu_node_name(node, follows));
+    if (gone)
+        return mu_text_of("node %s leaves", first_name(node, gone));
+    if (node->group != members)
+        return mu_text_of("node %s joins", first_name(node, node->group & ~members));
+    return (mu_text){""};
+}
+
+static void steer_as_leader(mu_node *node)
+{
+    mu_launch *launch = &node->launch;
+    mu_nodes lost = launch->members & ~mu_node_own(node)->hears;
+    /* The ranks watch each other, and can say more. This is for when none of them can speak. */
+    double patience = 1.5 * node->job.config.settings.train.hang_seconds + 5;
+    mu_text reason = reason_to_stop(node);
+    if (lost)
+        mu_launch_kill(node, mu_text_of("node %s is lost", first_name(node, lost)).text);
+    else if (!mu_roster_intact(&node->roster, launch->members))
+        mu_launch_kill(node, "two nodes lost each other");
+    else if ((double)launch->relay.silence > patience * MU_TICKS_PER_SECOND)
+        mu_launch_kill(node, mu_text_of("rank 0 on %s has not answered for %s",
+                                        mu_node_name(node, node->site.self),
+                                        mu_text_duration(patience).text)
+                                 .text);
+    else if (reason.text[0])
+        mu_launch_stop(node, reason.text);
+}
+
+static void steer_as_follower(mu_node *node)
+{
+    int leader = node->launch.leader;
+    if (!mu_roster_hears(&node->roster, leader))
+        mu_launch_kill(node, mu_text_of("the leader %s is lost", mu_node_name(node, leader)).text);
+    else if (node->roster.nodes[leader].job != mu_node_own(node)->job)
+        mu_launch_kill(node, "the job is over");
+}
+
+static bool should_launch(const mu_node *node)
+{
+    int count = mu_nodes_count(node->group);
+    return node->verdict == MU_NO_VERDICT && count >= mu_site_quorum(&node->site, &node->job) &&
+           (count == node->site.count || mu_now() - node->grouped_at >= SETTLE_SECONDS) &&
+           mu_now() >= node->next_launch && mu_roster_idle(&node->roster);
+}
+
+static void back_off(mu_node *node, const mu_error *cause)
+{
+    double delay = fmin(ldexp(FIRST_DELAY_SECONDS, node->failures++), LONGEST_DELAY_SECONDS);
+    node->setback = *cause;
+    node->next_launch = mu_now() + delay;
+    if (!node->leaving)
+        mu_log(MU_LOG_WARNING, "%s; the next launch is in %g s", cause->text, delay);
+}
+
+void mu_node_steer(mu_node *node)
+{
+    mu_error error;
+    regroup(node);
+    if (mu_node_own(node)->leads)
+        steer_as_leader(node);
+    else if (node->launch.pid)
+        steer_as_follower(node);
+    else if (should_launch(node) && !mu_launch_lead(node, &error))
+        back_off(node, &error);
+}
+
+void mu_node_take_outcome(mu_node *node, json_t *status, int verdict)
+{
+    json_decref(node->latest);
+    node->latest = json_incref(status);
+    node->verdict = verdict;
+    if (node->leaving && strcmp(mu_json_get_text(status, "state"), "failed") == 0)
+        mu_error_set(&node->fault, MU_FAILED, "%s", mu_json_get_text(status, "reason"));
+}
+
+/* What rank 0 left behind, over what we last saw. Without that, the job broke off. */
+static json_t *find_outcome(mu_node *node, int wait_status)
+{
+    const mu_launch *launch = &node->launch;
+    json_t *outcome = json_copy(node->latest),
+           *left = mu_orders_read(node->site.socket.text, MU_ORDERS_OUTCOME, &(mu_error){0});
+    if (!left) {
+        mu_text end = mu_text_of("the ranks %s", mu_child_describe_end(wait_status).text);
+        bool refused = WIFEXITED(wait_status) && is_refusal(WEXITSTATUS(wait_status));
+        left = json_pack("{ss so si}", "state", "failed", "reason",
+                         mu_json_text(launch->killed ? launch->ending.text : end.text),
+                         "exit_status", refused ? WEXITSTATUS(wait_status) : 1);
+    }
+    json_object_update_new(outcome, left);
+    return outcome;
+}
+
+static void judge(mu_node *node, int wait_status)
+{
+    const mu_launch *launch = &node->launch;
+    json_t *outcome = find_outcome(node, wait_status);
+    int exit_status = (int)mu_json_get_integer(outcome, "exit_status");
+    bool final = exit_status == 0 || exits_as(exit_status, MU_DIVERGED) || is_refusal(exit_status);
+    mu_node_take_outcome(node, outcome, final && !launch->outdated ? exit_status : MU_NO_VERDICT);
+    mu_mesh_send(
+        node->mesh, node->roster.alike,
+        json_pack("{ss sO si}", "kind", "outcome", "status", outcome, "verdict", node->verdict));
+    if (mu_launch_saved_step(outcome) > launch->saved_before ||
+        mu_now() - launch->began > SOUND_SECONDS)
+        node->failures = 0;
+    mu_error cause;
+    mu_error_set(&cause, MU_FAILED, "%s", mu_json_get_text(outcome, "reason"));
+    bool as_asked = launch->ending.code != MU_OK && exits_as(exit_status, MU_INTERRUPTED);
+    if (!final && !as_asked)
+        back_off(node, &cause);
+    json_decref(outcome);
+}
+
+void mu_node_conclude(mu_node *node, int wait_status)
+{
+    if (mu_node_own(node)->leads)
+        judge(node, wait_status);
+    mu_launch_clear(node);
+}

@@ -1,0 +1,29 @@
+/*
+ * What a node daemon and the first of its ranks leave for each other. It lies in a private folder
+ * beside the daemon's socket, which is emptied before each launch.
+ */
+#pragma once
+
+#include "base/file.h"
+
+#include <jansson.h>
+
+/* From the daemon: the "config", the cluster's name as "party", and whether it has a "majority". */
+#define MU_ORDERS "orders.json"
+
+/* The rank's own socket, to which the daemon relays. */
+#define MU_ORDERS_SOCKET "rank"
+
+/* From the rank: its last status, with the job's "exit_status". */
+#define MU_ORDERS_OUTCOME "outcome.json"
+
+mu_path mu_orders_folder(const char *socket);
+mu_path mu_orders_path(const char *socket, const char *name);
+
+json_t *mu_orders_read(const char *socket, const char *name, mu_error *error);
+
+/* Takes over `value`. */
+bool mu_orders_write(const char *socket, const char *name, json_t *value, mu_error *error);
+
+/* Takes over `status`. */
+void mu_orders_leave_outcome(const char *socket, json_t *status, int exit_status);
