@@ -60,7 +60,7 @@ foreach(name through_nccl on_a_shared_card with_a_shared_card_hidden with_a_rank
 endforeach()
 
 # The real muond. scripts/gpu-check runs test_training.py on real cards too.
-foreach(name training cards)
+foreach(name training cards pretrained)
   add_sim_test(${name} ${SYSTEM_PYTHON} -m pytest -q -rs -p no:cacheprovider
     ${CMAKE_CURRENT_SOURCE_DIR}/test_${name}.py)
 endforeach()
