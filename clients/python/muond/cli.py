@@ -83,8 +83,9 @@ def run_prepare(options: Options) -> None:
         val_fraction=options.val_fraction,
         shard_tokens=options.shard_tokens,
     )
+    left_out = f" ({summary.empty:,} more empty, and left out)" if summary.empty else ""
     print(
-        f"{summary.documents:,} documents ({summary.empty:,} empty ones left out): "
+        f"{summary.documents:,} document{'s' * (summary.documents != 1)}{left_out}: "
         f"{summary.train_tokens:,} tokens for training and {summary.val_tokens:,} for validation, "
         f"from a vocabulary of {encoder.vocab_size:,}"
     )
