@@ -6,6 +6,9 @@ add_library(mu_base STATIC
 target_include_directories(mu_base PUBLIC .)
 target_link_libraries(mu_base PUBLIC PkgConfig::JANSSON PkgConfig::XXHASH Threads::Threads m)
 
+# The scans of a whole checkpoint must be vectorised, which GCC does not do at -O2.
+set_source_files_properties(base/dtype.c PROPERTIES COMPILE_OPTIONS -O3)
+
 add_subdirectory(data)
 add_subdirectory(device)
 

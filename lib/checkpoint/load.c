@@ -89,25 +89,96 @@ bool mu_tensor_load(const mu_tensor *tensor, mu_device *device, mu_safetensors *
     return ok;
 }
 
+/* One of a device's lanes, which reads a stretch of a file from front to back. */
+typedef struct {
+    mu_safetensors *file;
+    mu_conversion conversion;
+    mu_error failure;
+} stretch;
+
+typedef struct {
+    const mu_checkpoint *checkpoint;
+    const mu_tensors *tensors;
+    int64_t index;  /* of the file */
+    int64_t values; /* that are wanted of it */
+    stretch *stretches;
+    int stretch_count;
+} file_load;
+
+static mu_range rows_in_file(const file_load *load, const mu_tensor *tensor)
+{
+    return mu_range_share(tensor->rows, load->checkpoint->world_size, load->index);
+}
+
+static int64_t wanted_values(const file_load *load, const mu_tensor *tensor)
+{
+    int64_t rows = mu_range_overlap(rows_in_file(load, tensor), tensor->held).count;
+    return rows > 0 && mu_checkpoint_has(load->checkpoint, tensor->name, &(mu_shape){0})
+               ? rows * tensor->columns
+               : 0;
+}
+
+/* Loads the tensors that start within an equal share of the wanted values. */
+static void load_stretch(mu_device *device, void *context, int64_t index, int lane)
+{
+    const file_load *load = context;
+    stretch *s = &load->stretches[index];
+    mu_range share = mu_range_share(load->values, load->stretch_count, index);
+    const mu_tensor *tensor = load->tensors->items;
+    for (int64_t at = 0, wanted; at < share.first + share.count; at += wanted, tensor++) {
+        mu_error error;
+        wanted = wanted_values(load, tensor);
+        if (wanted > 0 && at >= share.first &&
+            !mu_tensor_load(tensor, device, s->file, rows_in_file(load, tensor), &s->conversion,
+                            &error)) {
+            s->failure = error;
+            return;
+        }
+    }
+}
+
+static void add_conversion(mu_conversion *total, const mu_conversion *part)
+{
+    for (size_t i = 0; i < sizeof *total / sizeof(int64_t); i++)
+        ((int64_t *)total)[i] += ((const int64_t *)part)[i];
+}
+
+static bool load_file(file_load *load, const mu_safetensors *file, mu_conversion *conversion,
+                      mu_error *error)
+{
+    mu_device *device = load->tensors->device;
+    int lanes = load->stretch_count = device ? device->lanes : 1;
+    if (!(load->stretches = mu_allocate(lanes, sizeof(stretch), error)))
+        return false;
+    bool ok = true;
+    for (int i = 0; ok && i < lanes; i++)
+        ok = (load->stretches[i].file = mu_safetensors_reopen(file, error));
+    if (ok && device)
+        device->ops->for_each(device, lanes, lanes, load_stretch, load);
+    else if (ok)
+        load_stretch(NULL, load, 0, 0);
+    for (const stretch *s = load->stretches; s < load->stretches + lanes; s++) {
+        mu_safetensors_close(s->file);
+        add_conversion(conversion, &s->conversion);
+        if (ok && s->failure.code != MU_OK)
+            ok = mu_fail(error, s->failure.code, "%s", s->failure.text);
+    }
+    free(load->stretches);
+    return ok;
+}
+
 bool mu_checkpoint_load(mu_checkpoint *checkpoint, const mu_tensors *tensors,
                         mu_conversion *conversion, mu_error *error)
 {
-    /* File by file, so that each is read from front to back. */
     for (int64_t index = 0; index < checkpoint->world_size; index++) {
-        mu_safetensors *file = NULL;
-        for (const mu_tensor *tensor = tensors->items; tensor < tensors->items + tensors->count;
-             tensor++) {
-            mu_shape shape;
-            mu_range rows = mu_range_share(tensor->rows, checkpoint->world_size, index);
-            if (mu_range_overlap(rows, tensor->held).count == 0 ||
-                !mu_checkpoint_has(checkpoint, tensor->name, &shape))
-                continue;
-            if (!(file = mu_checkpoint_file(checkpoint, index, error)) ||
-                !mu_tensor_load(tensor, tensors->device, file, rows, conversion, error))
-                return false;
-        }
-        if (file)
-            mu_safetensors_rest(file);
+        file_load load = {checkpoint, tensors, index};
+        for (int i = 0; i < tensors->count; i++)
+            load.values += wanted_values(&load, &tensors->items[i]);
+        if (load.values == 0)
+            continue;
+        const mu_safetensors *file = mu_checkpoint_file(checkpoint, index, error);
+        if (!file || !load_file(&load, file, conversion, error))
+            return false;
     }
     return true;
 }

@@ -7,6 +7,10 @@
 #include <unistd.h>
 #include <xxhash.h>
 
+#if defined(__x86_64__) && __has_include(<xxh_x86dispatch.h>)
+#include <xxh_x86dispatch.h> /* the same hashes, with the widest vectors that the processor has */
+#endif
+
 _Static_assert(__BYTE_ORDER == __LITTLE_ENDIAN, "tensors are stored as they lie in memory");
 
 enum { NO_BLOCK = -1 };
@@ -156,6 +160,20 @@ mu_safetensors *mu_safetensors_open(const char *path, const char *header_hash, m
         return file;
     mu_safetensors_close(file);
     return NULL;
+}
+
+mu_safetensors *mu_safetensors_reopen(const mu_safetensors *file, mu_error *error)
+{
+    mu_safetensors *twin = mu_allocate(1, sizeof *twin, error);
+    if (twin)
+        *twin = (mu_safetensors){.path = file->path,
+                                 .descriptor = -1,
+                                 .size = file->size,
+                                 .data_start = file->data_start,
+                                 .entries = json_incref(file->entries),
+                                 .hashes = json_incref(file->hashes),
+                                 .block_index = NO_BLOCK};
+    return twin;
 }
 
 void mu_safetensors_rest(mu_safetensors *file)

@@ -36,6 +36,9 @@ typedef struct mu_safetensors mu_safetensors;
 mu_safetensors *mu_safetensors_open(const char *path, const char *header_hash, mu_error *error);
 void mu_safetensors_close(mu_safetensors *file);
 
+/* A second reader of the file, which another thread may read with. This thread closes it. */
+mu_safetensors *mu_safetensors_reopen(const mu_safetensors *file, mu_error *error);
+
 /* Gives up the descriptor and the buffer until the next read. */
 void mu_safetensors_rest(mu_safetensors *file);
 

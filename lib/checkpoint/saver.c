@@ -23,22 +23,28 @@ void mu_saver_take_memory(mu_saver *saver, mu_memory *memory)
                       : mu_memory_take_bytes(memory, MU_MEMORY_HOST, MU_HASHED_BLOCK);
 }
 
-void mu_saver_prepare(mu_saver *saver)
+/* Each of the device's lanes copies an equal part of the bytes. */
+static void copy_part(mu_device *device, void *context, int64_t index, int lane)
 {
-    enum { PAGE = 4096 };
-    for (int64_t at = 0, bytes = snapshot_bytes(saver); at < bytes; at += PAGE)
-        saver->copy[at] = 0;
+    const mu_saver *saver = context;
+    mu_range part = mu_range_share(snapshot_bytes(saver), saver->tensors->device->lanes, index),
+             place = {0};
+    for (int i = 0; i < saver->tensors->count; i++, place.first += place.count) {
+        const mu_tensor *tensor = &saver->tensors->items[i];
+        place.count = held_bytes(tensor);
+        mu_range bytes = mu_range_overlap(place, part);
+        if (bytes.count > 0)
+            device->ops->download(device, saver->copy + bytes.first,
+                                  (char *)tensor->buffer.data + (bytes.first - place.first),
+                                  bytes.count);
+    }
 }
 
 static bool take_snapshot(mu_saver *saver, mu_error *error)
 {
     mu_device *device = saver->tensors->device;
-    char *place = saver->next = saver->copy;
-    for (int i = 0; i < saver->tensors->count; i++) {
-        const mu_tensor *tensor = &saver->tensors->items[i];
-        device->ops->download(device, place, tensor->buffer.data, held_bytes(tensor));
-        place += held_bytes(tensor);
-    }
+    saver->next = saver->copy;
+    device->ops->for_each(device, device->lanes, device->lanes, copy_part, saver);
     return device->ops->finish(device, error);
 }
 
@@ -124,9 +130,24 @@ static void await_work(mu_saver *saver)
     saver->threaded = false;
 }
 
+static void *touch_snapshot(void *context)
+{
+    enum { PAGE = 4096 };
+    const mu_saver *saver = context;
+    for (int64_t at = 0, bytes = snapshot_bytes(saver); at < bytes; at += PAGE)
+        saver->copy[at] = 0;
+    return NULL;
+}
+
+void mu_saver_prepare(mu_saver *saver)
+{
+    saver->threaded = pthread_create(&saver->thread, NULL, touch_snapshot, saver) == 0;
+}
+
 void mu_saver_begin(mu_saver *saver, mu_save_request request)
 {
     saver->began = mu_now();
+    await_work(saver);
     saver->request = request;
     saver->phase = MU_SAVE_WRITING;
     saver->result =

@@ -31,7 +31,7 @@ typedef struct {
     mu_path path;
     mu_error failure; /* MU_OK if the checkpoint is durable */
     mu_error warning; /* on rank 0: what went wrong in tidying up after the commit */
-    double seconds;   /* from the request to the commit */
+    double seconds;   /* from the request to the end of that */
     double stall;     /* how much of that the snapshot kept the caller waiting */
 } mu_save_result;
 
@@ -58,7 +58,10 @@ typedef struct {
 
 void mu_saver_take_memory(mu_saver *saver, mu_memory *memory);
 
-/* Touches the snapshot's pages, so that the first save stalls no longer than the others. */
+/*
+ * Has the writer touch the snapshot's pages, so that the first save stalls no longer than the
+ * others. Call it when idle, and after a restore, which it would slow down.
+ */
 void mu_saver_prepare(mu_saver *saver);
 
 /* On all ranks, when idle. With `background`, the tensors may change once it returns. */

@@ -260,6 +260,7 @@ static bool commit_and_cut(mu_run *run, mu_error *error)
     run->line = json_incref(json_array_get(shared, 0));
     run->stalled = 0;
     json_decref(shared);
+    mu_saver_prepare(&run->trainer->saver);
     return ok;
 }
 

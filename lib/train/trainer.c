@@ -88,7 +88,6 @@ bool mu_trainer_allocate(mu_trainer *trainer, mu_error *error)
     if (!mu_memory_allocate(&trainer->memory, error))
         return false;
     take_memory(trainer);
-    mu_saver_prepare(&trainer->saver);
     return mu_model_prepare(&trainer->model, error);
 }
 
