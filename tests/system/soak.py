@@ -33,6 +33,11 @@ def owner(run):
         return (run.dir / "lock").read_text()
 
 
+def staged(run):
+    with contextlib.suppress(FileNotFoundError):  # a new owner is just moving it away
+        return any(run.dir.glob("staging/*/*"))
+
+
 def kill_once(run, chance):
     """Start the run, and kill one rank. Return what the run was doing."""
     earlier_owner, earlier_names = owner(run), run.names()
@@ -46,7 +51,8 @@ def kill_once(run, chance):
             (lambda: len(daemon.pids()) == daemon.ranks, 0.3),
             (lambda: owner(run) != earlier_owner, 0.02),
             (lambda: " ranks: " in daemon.log, 0.05),
-            *[(lambda: run.names() != earlier_names, 0.1)] * 3,
+            (lambda: run.names() != earlier_names, 0.2),
+            *[(lambda: run.names() != earlier_names and staged(run), 0.01)] * 2,
         ]
     )
     wait_for(lambda: daemon.process.poll() is not None or begun())
@@ -57,7 +63,7 @@ def kill_once(run, chance):
     assert "damaged" not in log, log
     if " ranks: " not in log:
         return "starting" if owner(run) == earlier_owner else "restoring"
-    return "saving" if any(run.dir.glob("staging/*/*")) else "training"
+    return "saving" if staged(run) else "training"
 
 
 def soak(run, steady, kills, seed, report=lambda text: None):

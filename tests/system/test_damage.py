@@ -45,7 +45,9 @@ def test_each_damage_is_reported_and_fallen_back_from(new_run):
         report = json.loads(muonctl("--json", "verify", run.dir, expect=1).stdout)
         assert [item["ok"] for item in report["checkpoints"]] == [True, True, False], what
 
-        log = run.train(ranks=2 if index % 4 == 0 else 1)  # on two, only one sees a file's damage
+        # Of two ranks, or of three threads, only one comes upon the damage.
+        ranks, threads = (2, 1) if index % 4 == 0 else (1, 3)
+        log = run.train("--set", f"train.threads={threads}", ranks=ranks)
         assert "000003-step-6 is damaged" in log, what
         assert "restored step 4" in log, what
         assert "000003-step-6.damaged" in run.names(), what

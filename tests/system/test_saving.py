@@ -17,7 +17,7 @@ def steps_kept(run):
 def test_a_background_save_equals_a_blocking_one_of_its_step(new_run):
     keys = {"checkpoint.every_steps": 1, "checkpoint.keep": 16, "train.dtype": "bf16"}
     background, blocking = new_run(keys), new_run(keys | {"checkpoint.background": False})
-    background.train(ranks=2)
+    background.train("--set", "train.threads=2", ranks=2)
     blocking.train(ranks=2)
     assert steps_kept(background) == steps_kept(blocking) == list(range(1, 17))
     for name in background.names():

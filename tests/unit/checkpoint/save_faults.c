@@ -32,6 +32,8 @@ typedef struct {
 static void cut_power(trial *t, const char *moment)
 {
     mu_error error;
+    if (t->kind != NO_FAULT && t->operations <= t->at)
+        return; /* up to its fault, a trial is the one without */
     if (t->loss.code == MU_OK && !survives_power_cut(t->disk, t->promised, &error))
         mu_error_set(&t->loss, MU_FAILED, "fault at %d, power cut after %d, before %s: %s", t->at,
                      t->operations, moment, error.text);
