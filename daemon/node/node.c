@@ -3,6 +3,7 @@
 #include "base/json.h"
 #include "daemon/check.h"
 #include "daemon/log.h"
+#include "daemon/node/notify.h"
 #include "daemon/node/peers.h"
 #include "daemon/node/requests.h"
 #include "daemon/node/steer.h"
@@ -13,7 +14,6 @@
 
 #include <math.h>
 #include <sys/wait.h>
-#include <systemd/sd-daemon.h>
 
 void mu_node_leave(mu_node *node, mu_code parting, bool with_all)
 {
@@ -69,8 +69,8 @@ static void on_tick(uv_timer_t *tick)
     mu_peers_announce(node);
     mu_view_refresh(node);
     /* A save that stalls is ended as a hang, so one that is still there is making progress. */
-    sd_notify(0, node->leaving ? "WATCHDOG=1\nSTOPPING=1\nEXTEND_TIMEOUT_USEC=30000000"
-                               : "WATCHDOG=1");
+    mu_notify(node->leaving ? "WATCHDOG=1\nSTOPPING=1\nEXTEND_TIMEOUT_USEC=30000000"
+                            : "WATCHDOG=1");
 }
 
 /* The socket's path is free before `stop` is answered, so that a new daemon can start at once. */
@@ -182,7 +182,7 @@ static bool serve(mu_node *node, mu_error *error)
         mu_log(MU_LOG_INFO, "muond %s, node %s of %d with %d rank%s, socket %s",
                node->job.build.text, mu_node_name(node, node->site.self), node->site.count,
                node->site.ranks, mu_text_plural(node->site.ranks), node->site.socket.text);
-        sd_notify(0, "READY=1");
+        mu_notify("READY=1");
     } else {
         close_all(node);
     }
@@ -217,7 +217,7 @@ int mu_node_main(const mu_options *options)
     if (!ok) {
         mu_log(MU_LOG_ERROR, "%s", error.text);
         if (!options->check)
-            sd_notifyf(0, "STATUS=%.*s", (int)strcspn(error.text, "\n"), error.text);
+            mu_notify("STATUS=%.*s", (int)strcspn(error.text, "\n"), error.text);
     }
     mu_job_free(&node.job);
     return mu_code_exit_status(!ok ? error.code : node.verdict == 0 ? MU_OK : node.parting);

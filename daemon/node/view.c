@@ -2,9 +2,9 @@
 
 #include "base/json.h"
 #include "daemon/node/launch.h"
+#include "daemon/node/notify.h"
 
 #include <math.h>
-#include <systemd/sd-daemon.h>
 #include <unistd.h>
 
 static bool in_state(const json_t *status, mu_run_state state)
@@ -142,7 +142,7 @@ void mu_view_refresh(mu_node *node)
     node->shown_state = mu_text_of("%s", state);
     mu_text line = summarise(status);
     if (strcmp(line.text, node->shown_line.text) != 0)
-        sd_notifyf(0, "STATUS=%s", line.text);
+        mu_notify("STATUS=%s", line.text);
     node->shown_line = line;
     json_decref(status);
 }
