@@ -35,7 +35,7 @@ static void pause_run(const command *c)
 static bool rewind_run(const command *c, mu_error *error)
 {
     mu_rank *rank = c->rank;
-    mu_saving_finish(rank);
+    mu_saving_flush(rank);
     mu_rank_apply(rank, MU_EVENT_RESTORE);
     bool ok = mu_run_rewind(
         &rank->run,
@@ -43,8 +43,8 @@ static bool rewind_run(const command *c, mu_error *error)
             .text,
         c->params.skip_steps, error);
     if (ok) {
-        mu_saving_restart(rank);
         mu_report_restore(rank);
+        mu_saving_restart(rank);
     } else if (rank->run.trainer) {
         mu_report_warning(rank, "a rewind is refused: %s", error->text);
     } else {
@@ -75,13 +75,13 @@ static void set_keys(const command *c)
 {
     mu_rank *rank = c->rank;
     mu_error error;
-    mu_saving_finish(rank);
+    mu_saving_flush(rank);
     if (!mu_run_retune(&rank->run, c->params.changes, &error)) {
         answer(c, NULL, &error);
         return;
     }
-    mu_saving_restart(rank);
     mu_report_notes(rank);
+    mu_saving_restart(rank);
     answer_with_status(c, mu_run_plan(&rank->run)->notes);
 }
 

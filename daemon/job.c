@@ -5,6 +5,8 @@
 #include "daemon/orders.h"
 #include "daemon/version.h"
 
+#include <sys/stat.h>
+
 static bool find_run_dir(mu_job *job, mu_error *error)
 {
     const char *configured = job->config.settings.run_dir;
@@ -17,7 +19,9 @@ static bool find_run_dir(mu_job *job, mu_error *error)
     else
         return mu_fail(error, MU_CONFIG,
                        "run_dir is missing: give it in the config, or as --run-dir");
-    return true;
+    struct stat status;
+    return stat(job->run_dir.text, &status) != 0 || S_ISDIR(status.st_mode) ||
+           mu_fail(error, MU_CONFIG, "run_dir %s is not a folder", job->run_dir.text);
 }
 
 static json_t *read_config(mu_job *job, mu_error *error)

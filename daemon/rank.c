@@ -71,10 +71,6 @@ static bool take_step(mu_rank *rank)
 {
     mu_run *run = &rank->run;
     mu_error error;
-    if (!mu_run_check_health(run, &error)) {
-        mu_rank_end(rank, MU_EVENT_FAIL, &error);
-        return true;
-    }
     if (mu_run_owes_validation(run))
         mu_saving_finish(rank);
     int64_t before = mu_run_plan(run)->progress.step;
@@ -93,10 +89,19 @@ static bool take_step(mu_rank *rank)
 static void end_if_there(mu_rank *rank)
 {
     int64_t until = rank->job->options->until;
-    if (mu_run_reached(&rank->run, mu_run_plan(&rank->run)->settings.train.steps))
+    mu_error error;
+    if (!mu_run_check_health(&rank->run, &error))
+        mu_rank_end(rank, MU_EVENT_FAIL, &error);
+    else if (mu_run_reached(&rank->run, mu_run_plan(&rank->run)->settings.train.steps))
         end_because(rank, MU_EVENT_FINISH, "the last step is done");
     else if (until >= 0 && mu_run_reached(&rank->run, until))
         end_because(rank, MU_EVENT_STOP, "--until is reached");
+}
+
+static void rest(mu_rank *rank)
+{
+    nanosleep(&(struct timespec){.tv_nsec = 10000000}, NULL);
+    rank->run.stalled = 0; /* a save during a pause costs no step anything */
 }
 
 /* Returns whether there is a state to save. */
@@ -111,12 +116,15 @@ static bool train(mu_rank *rank)
             return false;
         mu_saving_begin_if_wanted(rank, votes.save_due);
         if (rank->life.state == MU_PAUSED)
-            nanosleep(&(struct timespec){.tv_nsec = 10000000}, NULL);
+            rest(rank);
         else
             end_if_there(rank);
         if (rank->life.state == MU_RUNNING)
             whole = take_step(rank);
     }
+    /* The final save also answers the requests that came during the last step. */
+    if (whole && rank->comm->failure.code == MU_OK)
+        mu_commands_apply(rank);
     return whole;
 }
 
@@ -162,9 +170,9 @@ static bool start(mu_rank *rank, mu_error *error)
     mu_rank_apply(rank, MU_EVENT_RESTORE);
     if (!mu_run_start(&rank->run, error))
         return false;
-    mu_saving_restart(rank);
     mu_report_start(rank);
     mu_report_restore(rank);
+    mu_saving_restart(rank);
     mu_rank_apply(rank, MU_EVENT_READY);
     if (comm->rank == 0)
         mu_board_start_recording(&rank->board, &rank->run.store);

@@ -20,13 +20,6 @@ static int64_t step_of(const mu_rank *rank)
     return mu_run_plan(&rank->run)->progress.step;
 }
 
-void mu_saving_restart(mu_rank *rank)
-{
-    struct stat status;
-    rank->saving.latest_attempt = mu_now();
-    rank->saving.saved_at = stat(rank->run.saved.text, &status) == 0 ? (double)status.st_mtime : 0;
-}
-
 bool mu_saving_is_due(const mu_rank *rank)
 {
     double every = mu_run_plan(&rank->run)->settings.checkpoint.every_seconds;
@@ -66,10 +59,8 @@ static void answer(mu_rank *rank, mu_save_demand *demand, const mu_error *failur
     *demand = (mu_save_demand){0};
 }
 
-void mu_saving_advance(mu_rank *rank)
+static void note_result(mu_rank *rank)
 {
-    if (!under_way(rank) || !mu_run_advance_save(&rank->run))
-        return;
     const mu_save_result *result = &saver_of(rank)->result;
     mu_saving *saving = &rank->saving;
     saving->latest_attempt = mu_now();
@@ -83,6 +74,21 @@ void mu_saving_advance(mu_rank *rank)
     answer(rank, &saving->current, &result->failure);
     if (result->failure.code == MU_BUSY) /* the run is another job's now */
         mu_rank_end(rank, MU_EVENT_FAIL, &result->failure);
+}
+
+void mu_saving_advance(mu_rank *rank)
+{
+    if (under_way(rank) && mu_run_advance_save(&rank->run))
+        note_result(rank);
+}
+
+void mu_saving_restart(mu_rank *rank)
+{
+    struct stat status;
+    rank->saving.latest_attempt = mu_now();
+    rank->saving.saved_at = stat(rank->run.saved.text, &status) == 0 ? (double)status.st_mtime : 0;
+    if (mu_run_plan(&rank->run)->changes_course)
+        note_result(rank);
 }
 
 void mu_saving_finish(mu_rank *rank)
@@ -109,12 +115,18 @@ void mu_saving_begin_if_wanted(mu_rank *rank, bool due)
         begin(rank);
 }
 
+void mu_saving_flush(mu_rank *rank)
+{
+    if (rank->saving.next.wanted)
+        begin(rank);
+    mu_saving_finish(rank);
+}
+
 void mu_saving_after_step(mu_rank *rank)
 {
     const mu_settings *settings = &mu_run_plan(&rank->run)->settings;
-    int64_t every = settings->checkpoint.every_steps,
-            milestone = settings->checkpoint.retention.keep_every;
-    if ((every && step_of(rank) % every == 0) || (milestone && step_of(rank) % milestone == 0))
+    int64_t every = settings->checkpoint.every_steps;
+    if ((every && step_of(rank) % every == 0) || mu_settings_is_milestone(settings, step_of(rank)))
         begin(rank);
 }
 

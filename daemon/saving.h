@@ -6,7 +6,7 @@
 
 #include "daemon/rank.h"
 
-/* After a restore or a commit that happened elsewhere: the clock starts again. */
+/* Under a new plan: the clock starts again, and the commit of a new course is reported. */
 void mu_saving_restart(mu_rank *rank);
 
 /* Whether this rank votes for a save by time. */
@@ -24,6 +24,9 @@ void mu_saving_after_step(mu_rank *rank);
 /* Takes a save that is under way through one phase, or to its end. */
 void mu_saving_advance(mu_rank *rank);
 void mu_saving_finish(mu_rank *rank);
+
+/* Answers all requests so far, before the state changes under them. */
+void mu_saving_flush(mu_rank *rank);
 
 /* The final save, if the state is `whole` and not saved yet. Its failure is the run's. */
 void mu_saving_conclude(mu_rank *rank, bool whole);

@@ -5,15 +5,10 @@
 #include "cli/print.h"
 #include "muonctl.h"
 
-static bool is_run_dir(const char *path)
-{
-    return !mu_path_missing(mu_path_from(path, MU_CHECKPOINTS).text);
-}
-
 static bool read_catalog(mu_catalog *catalog, const char *run_dir, mu_error *error)
 {
     *catalog = (mu_catalog){0};
-    if (!is_run_dir(run_dir))
+    if (!mu_is_run_dir(run_dir))
         return mu_fail(error, MU_DATA, "%s is not a run's folder: it has no \"" MU_CHECKPOINTS "\"",
                        run_dir);
     return mu_catalog_read(catalog, run_dir, error);
@@ -22,12 +17,10 @@ static bool read_catalog(mu_catalog *catalog, const char *run_dir, mu_error *err
 bool mu_find_checkpoint(const mu_invocation *invocation, const char *word, mu_path *path,
                         mu_error *error)
 {
-    if (!word || is_run_dir(word))
-        return mu_catalog_newest(word                  ? word
-                                 : invocation->run_dir ? invocation->run_dir
-                                                       : ".",
-                                 path, error);
-    *path = mu_path_of("%s", word);
+    if (!word)
+        return mu_catalog_newest(invocation->run_dir ? invocation->run_dir : ".", path, error);
+    if (!mu_catalog_resolve(word, path, error))
+        return false;
     if (mu_path_missing(word) && invocation->run_dir)
         *path = mu_path_from(mu_path_from(invocation->run_dir, MU_CHECKPOINTS).text, word);
     return !mu_path_missing(path->text) ||
@@ -113,7 +106,7 @@ static bool verify_named(const mu_invocation *invocation, const char *word, json
     mu_path path;
     if (!mu_find_checkpoint(invocation, word, &path, error))
         return false;
-    if (word && !is_run_dir(word)) {
+    if (word && !mu_is_run_dir(word)) {
         verify(path.text, items);
         return true;
     }

@@ -100,3 +100,14 @@ bool mu_catalog_newest(const char *run_dir, mu_path *path, mu_error *error)
     mu_catalog_free(&catalog);
     return ok;
 }
+
+bool mu_is_run_dir(const char *path)
+{
+    return !mu_path_missing(mu_path_from(path, MU_CHECKPOINTS).text);
+}
+
+bool mu_catalog_resolve(const char *path, mu_path *checkpoint, mu_error *error)
+{
+    *checkpoint = mu_path_of("%s", path);
+    return !mu_is_run_dir(path) || mu_catalog_newest(path, checkpoint, error);
+}

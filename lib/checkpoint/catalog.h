@@ -31,3 +31,8 @@ bool mu_catalog_pinned(const mu_catalog *catalog, int index);
 
 /* The newest that is not set aside. Fails with MU_DATA if there is none. */
 bool mu_catalog_newest(const char *run_dir, mu_path *path, mu_error *error);
+
+bool mu_is_run_dir(const char *path);
+
+/* The checkpoint at `path`, or if that is a run's folder, its newest. */
+bool mu_catalog_resolve(const char *path, mu_path *checkpoint, mu_error *error);

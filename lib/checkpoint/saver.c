@@ -98,7 +98,7 @@ static void commit(mu_saver *saver)
     }
     mu_store_link_latest(saver->store, name.text, warning);
     mu_error pruning;
-    if (!mu_store_prune(saver->store, request->retention, &pruning))
+    if (!mu_store_prune(saver->store, request->keep, &pruning))
         *warning = pruning;
 }
 

@@ -19,7 +19,7 @@
 typedef struct {
     int64_t sequence, step;
     json_t *manifest; /* rank 0's; the saver takes it over, and adds the files */
-    mu_retention retention;
+    int64_t keep;     /* checkpoints, after the commit */
     bool pin;
     /* Runs on rank 0's writer before the commit, to make durable what must be so first. */
     bool (*before_commit)(void *context, mu_error *error);

@@ -241,17 +241,14 @@ bool mu_store_link_latest(const mu_store *store, const char *name, mu_error *err
     return mu_fs_rename(store->fs, link.text, latest.text, error);
 }
 
-bool mu_store_prune(const mu_store *store, mu_retention retention, mu_error *error)
+bool mu_store_prune(const mu_store *store, int64_t keep, mu_error *error)
 {
     mu_catalog catalog;
     bool ok = mu_catalog_read(&catalog, store->run_dir.text, error);
     int64_t newer = 0, withdrawn = 0;
     for (int i = 0; i < catalog.count; i++) {
         const mu_catalog_entry *entry = &catalog.entries[i];
-        bool milestone =
-            retention.keep_every && entry->step && entry->step % retention.keep_every == 0;
-        if (entry->set_aside || newer++ < retention.keep || milestone ||
-            mu_catalog_pinned(&catalog, i))
+        if (entry->set_aside || newer++ < keep || mu_catalog_pinned(&catalog, i))
             continue;
         if (withdraw(store, entry->name, error))
             withdrawn++;

@@ -21,11 +21,6 @@ typedef struct {
     const char *party; /* whom the owner works for, if that is not NULL or empty */
 } mu_store;
 
-typedef struct {
-    int64_t keep;       /* the newest so many */
-    int64_t keep_every; /* and those whose step is a multiple of this, unless it is 0 */
-} mu_retention;
-
 /* Touches nothing. */
 mu_store mu_store_at(const mu_fs *fs, const char *run_dir);
 
@@ -59,5 +54,6 @@ void mu_store_discard(const mu_store *store, const char *name);
 /* Points the link `latest` at a checkpoint. */
 bool mu_store_link_latest(const mu_store *store, const char *name, mu_error *error);
 
-bool mu_store_prune(const mu_store *store, mu_retention retention, mu_error *error);
+/* Removes all but the newest `keep` and the pinned. */
+bool mu_store_prune(const mu_store *store, int64_t keep, mu_error *error);
 bool mu_store_set_aside(const mu_store *store, const char *name, mu_error *error);

@@ -1,6 +1,7 @@
 /* A run config, from the file that a person wrote to checked values. Failures are MU_CONFIG. */
 #pragma once
 
+#include "base/file.h"
 #include "data/data.h"
 #include "model/parameters.h"
 #include "optim/grouping.h"

@@ -17,15 +17,18 @@ static bool covers(const char *override, const char *name)
     const char *dot = strrchr(name, '.');
     if (strcmp(override, name) == 0)
         return true;
-    return dot &&
-           (strcmp(override, dot + 1) == 0 || (strlen(override) == (size_t)(dot - name) &&
-                                               strncmp(override, name, strlen(override)) == 0));
+    if (!dot)
+        return false;
+    /* "train" is the section, and not the end of "data.train". */
+    bool is_last = strcmp(override, dot + 1) == 0 && strcmp(override, "train") != 0;
+    return is_last || strcmp(override, mu_text_of("%.*s", (int)(dot - name), name).text) == 0;
 }
 
-bool mu_overrides_cover(const json_t *overrides, const char *name)
+bool mu_overrides_cover(const json_t *overrides, const json_t *except, const char *name)
 {
     for (size_t i = 0; i < json_array_size(overrides); i++) {
-        if (covers(json_string_value(json_array_get(overrides, i)), name))
+        const char *override = json_string_value(json_array_get(overrides, i));
+        if (covers(override, name) && !mu_json_lists(except, override))
             return true;
     }
     return false;

@@ -11,7 +11,8 @@
 
 #define MU_MEMBERSHIP "groups"
 
-bool mu_overrides_cover(const json_t *overrides, const char *name);
+/* Those that `except` lists too do not count; it may be NULL. */
+bool mu_overrides_cover(const json_t *overrides, const json_t *except, const char *name);
 
 /* Fails on an override that covers nothing. */
 bool mu_overrides_check(const json_t *overrides, const json_t *groups, mu_error *error);

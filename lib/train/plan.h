@@ -34,6 +34,7 @@ typedef struct {
     json_t *data;        /* the record that the training data continues from, or NULL */
     json_t *notes;       /* for people: objects with "level" (info or warning) and "text" */
     bool bits_differ;    /* from those that the saved run would have reached */
+    const char *unknown; /* what could not be compared to tell that, or NULL */
     bool changes_course; /* so it must be committed before training goes on */
 } mu_plan;
 

@@ -118,11 +118,19 @@ static bool accept_other_data(mu_reconciliation *r, const mu_key *key, const cha
 {
     json_t *earlier = json_object_get(r->earlier.values, key->name);
     bool edited = earlier && !json_equal(earlier, json_object_get(r->config->values, key->name));
-    if (!mu_override_acts(r, key->name, edited) && !mu_override_acts(r, "data", edited))
-        return mu_fail(error, MU_CONFIG,
-                       "%s; to go on with other data, from its beginning, newly add \"data\" to "
-                       "resume.override",
-                       difference);
+    if (!mu_override_acts(r, key->name, edited) && !mu_override_acts(r, "data", edited)) {
+        const json_t *spent = r->earlier.settings.resume.override;
+        const char *entry = mu_json_lists(spent, "data") ? key->name : "data";
+        if (mu_json_lists(spent, entry))
+            return mu_fail(error, MU_CONFIG,
+                           "%s, and resume.override has acted already; to go on with other data, "
+                           "give it another path",
+                           difference);
+        return mu_fail(
+            error, MU_CONFIG,
+            "%s; to go on with other data, from its beginning, add \"%s\" to resume.override",
+            difference, entry);
+    }
     mu_plan_warn(r->plan, "%s; as resume.override asks, the data starts at its beginning",
                  difference);
     json_decref(r->plan->data);
@@ -188,6 +196,11 @@ static void note_changes(mu_reconciliation *r, const json_t *saved, const mu_sit
     note_change(r->plan, "the build", json_object_get(manifest, "build"),
                 json_object_get(now, "build"), true);
     json_decref(now);
+    if (json_object_size(saved) == 0 || !json_object_get(manifest, "build") ||
+        !json_object_get(manifest, "device"))
+        r->plan->unknown = "the settings, build and device that the checkpoint does not record";
+    else if (!situation->build || !situation->device)
+        r->plan->unknown = "the build and the kind of device";
     for (const mu_key *key = mu_setting_keys; key->name; key++) {
         bool names_a_place = key->type == MU_KEY_TEXT || key->type == MU_KEY_TEXTS;
         if (key->rule == MU_RULE_BITS || (key->rule == MU_RULE_CONFIG && !names_a_place))
@@ -298,6 +311,8 @@ bool mu_reconcile_conversion(mu_plan *plan, const mu_checkpoint *checkpoint,
     }
     if (plan->bits_differ)
         mu_plan_warn(plan, "from here on, the bits will differ from those of an uninterrupted run");
+    else if (!plan->changes_course && plan->unknown)
+        mu_plan_note(plan, "whether the bits stay the same depends on %s", plan->unknown);
     else if (!plan->changes_course)
         mu_plan_note(plan, "the run continues on the same bits");
     return true;

@@ -98,10 +98,29 @@ static bool choose_members(mu_reconciliation *r, json_t *saved, mu_error *error)
     return ok;
 }
 
+/* The saved group that `group` continues: its namesake, else that of its first member that keeps
+ * its algorithm. */
+static json_t *predecessor(const json_t *saved, const json_t *group)
+{
+    json_t *found = counterpart(saved, group), *by_parameter = mu_groups_by_parameter(saved);
+    const json_t *params = json_object_get(group, "params");
+    for (size_t i = 0; !found && i < json_array_size(params); i++) {
+        json_t *source =
+            json_object_get(by_parameter, json_string_value(json_array_get(params, i)));
+        found = mu_group_algorithm(source) == mu_group_algorithm(group) ? source : NULL;
+    }
+    json_decref(by_parameter);
+    return found;
+}
+
 static void reconcile_group(mu_reconciliation *r, json_t *group, json_t *saved)
 {
     const mu_algorithm_info *algorithm = mu_group_algorithm(group);
     json_t *configured = counterpart(r->config->groups, group);
+    json_t *earlier = counterpart(r->earlier.groups, group);
+    if (!earlier && saved)
+        earlier = counterpart(r->earlier.groups, saved);
+    saved = json_copy(saved);
     /* Under "exact", the saved `blocks` is no choice that anyone made. */
     if (saved && configured && mu_group_bind(saved).algorithm == MU_MUON &&
         mu_group_bind(saved).orthogonalize == MU_EXACT) {
@@ -109,9 +128,9 @@ static void reconcile_group(mu_reconciliation *r, json_t *group, json_t *saved)
         json_object_set(group, "blocks", json_object_get(configured, "blocks"));
     }
     mu_text prefix = mu_text_of("%s.", mu_json_get_text(group, "name"));
-    mu_reconcile_keys(r,
-                      &(mu_key_values){algorithm->keys, prefix.text, algorithm->name, saved,
-                                       counterpart(r->earlier.groups, group), configured, group});
+    mu_reconcile_keys(r, &(mu_key_values){algorithm->keys, prefix.text, algorithm->name, saved,
+                                          earlier, configured, group});
+    json_decref(saved);
 }
 
 bool mu_reconcile_groups(mu_reconciliation *r, mu_error *error)
@@ -120,7 +139,7 @@ bool mu_reconcile_groups(mu_reconciliation *r, mu_error *error)
     bool ok = saved && choose_members(r, saved, error);
     for (size_t i = 0; ok && i < json_array_size(r->plan->groups); i++) {
         json_t *group = json_array_get(r->plan->groups, i);
-        reconcile_group(r, group, counterpart(saved, group));
+        reconcile_group(r, group, predecessor(saved, group));
     }
     json_decref(saved);
     return ok;

@@ -32,8 +32,11 @@ static bool open_planned(mu_run *run, const char *path, bool rehearsal, mu_check
                          mu_trainer **trainer, mu_error *error)
 {
     mu_plan plan = {0};
+    mu_path named;
+    *checkpoint = (mu_checkpoint){0};
     bool ok =
-        mu_checkpoint_open(checkpoint, path, error) &&
+        mu_catalog_resolve(path, &named, error) &&
+        mu_checkpoint_open(checkpoint, named.text, error) &&
         mu_reconcile(&plan, checkpoint, run->setup.config, run->train, &run->situation, error) &&
         create_trainer(run, &plan, rehearsal, trainer, error);
     mu_plan_free(&plan);
@@ -244,14 +247,11 @@ static bool claim(mu_run *run, mu_error *error)
     return agree(run, seen, error);
 }
 
-/* In this order, a crash between the two leaves a checkpoint at which the next start cuts. */
-static bool commit_and_cut(mu_run *run, mu_error *error)
+static bool cut_metrics(mu_run *run, int64_t step, mu_error *error)
 {
-    if (mu_run_plan(run)->changes_course && !mu_run_save(run, error))
-        return mu_fail_within(error, "the run's new course cannot be committed");
     json_t *line = NULL;
     bool cut = leads(run) && mu_store_check_owner(&run->store, error) &&
-               mu_metrics_cut(&run->metrics, mu_run_plan(run)->progress.step, NULL, &line, error);
+               mu_metrics_cut(&run->metrics, step, NULL, &line, error);
     json_t *shared =
         mu_comm_broadcast(run->setup.comm, cut ? json_pack("[O*]", line) : NULL, error);
     bool ok = shared;
@@ -262,6 +262,26 @@ static bool commit_and_cut(mu_run *run, mu_error *error)
     json_decref(shared);
     mu_saver_prepare(&run->trainer->saver);
     return ok;
+}
+
+/* In this order, a crash between the two leaves a checkpoint at which the next start cuts. */
+static bool commit_and_cut(mu_run *run, mu_error *error)
+{
+    if (mu_run_plan(run)->changes_course && !mu_run_save(run, error))
+        return mu_fail_within(error, "the run's new course cannot be committed");
+    return cut_metrics(run, mu_run_plan(run)->progress.step, error);
+}
+
+/* Any metrics in a folder without checkpoints are no part of a branch that starts there. */
+static bool begin_new(mu_run *run, mu_error *error)
+{
+    mu_size full = run->situation.full;
+    if (full.ranks != run->setup.full.ranks || full.nodes != run->setup.full.nodes)
+        mu_plan_note(&run->trainer->plan,
+                     "blocks and sum_group take their defaults from the run's first size in " ORIGIN
+                     ": %" PRId64 " rank%s",
+                     full.ranks, mu_text_plural(full.ranks));
+    return !run->source.text[0] || cut_metrics(run, 0, error);
 }
 
 bool mu_run_rehearse(mu_run *run, mu_error *error)
@@ -281,7 +301,8 @@ bool mu_run_start(mu_run *run, mu_error *error)
     if (ok && run->trainer && has_checkpoints(found))
         ok = mu_fail(error, MU_BUSY, "another muond wrote to %s while this one started",
                      run->setup.run_dir);
-    ok = ok && (run->trainer || find_state(run, found, false, error)) && commit_and_cut(run, error);
+    ok = ok && (run->trainer ? begin_new(run, error) : find_state(run, found, false, error)) &&
+         commit_and_cut(run, error);
     json_decref(before);
     json_decref(found);
     return ok;
@@ -314,6 +335,9 @@ static void plan_rewind(mu_plan *plan, const mu_plan *present, int64_t skip_step
             plan, "the data of %" PRId64 " step%s is passed over: samples %" PRId64 " to %" PRId64,
             skip_steps, mu_text_plural(skip_steps), plan->progress.samples,
             plan->progress.samples + samples - 1);
+    mu_plan_note(plan,
+                 "before the rewind, the run was at step %" PRId64 " with a learning rate of %g",
+                 present->progress.step, mu_plan_learning_rate(present));
     plan->progress.samples += samples;
     plan->progress.skipped_in_a_row = 0;
     plan->changes_course = true;
@@ -329,7 +353,9 @@ bool mu_run_rewind(mu_run *run, const char *path, int64_t skip_steps, mu_error *
               load(run, &checkpoint, trainer, &conversion, error);
     if (ok) {
         plan_rewind(&trainer->plan, mu_run_plan(run), skip_steps);
-        ok = mu_reconcile_conversion(&trainer->plan, &checkpoint, &conversion, error);
+        ok = mu_reconcile_conversion(&trainer->plan, &checkpoint, &conversion, error) &&
+             (mu_run_secure(run, error) ||
+              mu_fail_within(error, "the present state cannot be saved first"));
     }
     if (ok) {
         mu_trainer_destroy(run->trainer);
@@ -337,6 +363,12 @@ bool mu_run_rewind(mu_run *run, const char *path, int64_t skip_steps, mu_error *
         ok = agree(run, mu_trainer_allocate(trainer, error), error) &&
              load(run, &checkpoint, trainer, &conversion, error) && commit_and_cut(run, error);
         run->trainer = ok ? trainer : NULL;
+        if (ok && !run->line && checkpoint.step > 0)
+            mu_plan_warn(&trainer->plan,
+                         "metrics.jsonl does not reach step %" PRId64
+                         ", so it will have a gap; earlier rewinds left their lines in "
+                         "metrics.abandoned.jsonl",
+                         checkpoint.step);
     }
     if (!ok)
         mu_trainer_destroy(trainer);

@@ -8,8 +8,9 @@ static bool change(mu_plan *plan, json_t *values, const char *prefix, const mu_k
 {
     if (key->rule != MU_RULE_TUNING)
         return mu_fail(error, MU_CONFIG,
-                       "%s%s is no tuning key; to change it, edit the config and restart", prefix,
-                       key->name);
+                       "%s%s is no tuning key; to change it, edit the config%s and restart", prefix,
+                       key->name,
+                       key->rule >= MU_RULE_ALGORITHM ? ", list it in resume.override," : "");
     json_t *canonical = mu_key_canonical(key, prefix, value, error);
     if (!canonical)
         return false;

@@ -6,8 +6,8 @@
 
 bool mu_override_acts(const mu_reconciliation *r, const char *name, bool edited)
 {
-    return mu_overrides_cover(r->config->settings.resume.override, name) &&
-           (edited || !mu_overrides_cover(r->earlier.settings.resume.override, name));
+    return mu_overrides_cover(r->config->settings.resume.override,
+                              edited ? NULL : r->earlier.settings.resume.override, name);
 }
 
 static void reconcile_key(mu_reconciliation *r, const mu_key_values *values, const mu_key *key)
@@ -34,7 +34,7 @@ static void reconcile_key(mu_reconciliation *r, const mu_key_values *values, con
                      tuning && edited ? "the config was edited" : "resume.override asks");
         r->plan->changes_course = true;
         r->edit = name;
-    } else if (tuning) {
+    } else if (tuning && earlier) {
         mu_plan_warn(r->plan,
                      "%s stays %s, as saved, and not the config's %s; to change it, edit it or use "
                      "muonctl set",

@@ -72,8 +72,13 @@ bool mu_run_check_health(const mu_run *run, mu_error *error)
 {
     const mu_plan *plan = mu_run_plan(run);
     int64_t skipped = plan->progress.skipped_in_a_row, limit = plan->settings.train.max_skipped;
+    bool ends_ruined = plan->progress.step == plan->settings.train.steps &&
+                       json_is_null(json_object_get(run->line, "val_loss"));
     if (limit == 0 || skipped < limit)
-        return true;
+        return !ends_ruined ||
+               mu_fail(error, MU_DIVERGED,
+                       "the run diverged: its last validation loss is not finite. To rewind, start "
+                       "it paused and run: muonctl resume --from CHECKPOINT");
     int64_t first = plan->progress.samples -
                     mu_min(skipped, plan->progress.samples / plan->settings.train.batch_size) *
                         plan->settings.train.batch_size;
@@ -100,11 +105,10 @@ static json_t *describe_step(const mu_run *run, const mu_step_report *report, do
         "time", json_real(round(mu_wall_time() * 1e3) / 1e3), "tokens",
         (json_int_t)plan->progress.tokens, "loss", mu_json_number(report->loss), "lr",
         mu_json_number(report->lr), "grad_norm", mu_json_number(report->grad_norm), "skipped",
-        report->skipped, "tokens_per_s",
-        mu_json_number(round(10 * tokens / (duration + run->stalled)) / 10), "optimizer_s",
-        seconds(report->optimizer_s), "compute_s", seconds(report->compute_s), "communication_s",
-        seconds(report->communication_s), "save_s", seconds(run->stalled), "slowest_rank",
-        report->slowest_rank, "loss_scale",
+        report->skipped, "tokens_per_s", mu_json_number(round(10 * tokens / duration) / 10),
+        "optimizer_s", seconds(report->optimizer_s), "compute_s", seconds(report->compute_s),
+        "communication_s", seconds(report->communication_s), "save_s", seconds(run->stalled),
+        "slowest_rank", report->slowest_rank, "loss_scale",
         plan->settings.train.dtype == MU_FP16 ? json_real(report->loss_scale) : NULL);
 }
 
@@ -135,7 +139,7 @@ mu_outcome mu_run_advance(mu_run *run, mu_watch watch, mu_error *error)
     if (mu_run_owes_validation(run))
         return make_up_validation(run, watch, error);
     mu_step_report report;
-    double began = mu_now();
+    double began = mu_now() - run->stalled; /* stalls within the step are part of it anyway */
     mu_outcome outcome = mu_step(run->trainer, run->train, watch, &report, error);
     if (outcome != MU_DONE)
         return outcome;
@@ -160,7 +164,7 @@ static bool secure_metrics(void *context, mu_error *error)
     return false;
 }
 
-void mu_run_begin_save(mu_run *run, bool pin)
+static void begin_save(mu_run *run, bool pin, bool prune)
 {
     const mu_plan *plan = mu_run_plan(run);
     bool leads = run->setup.comm->rank == 0;
@@ -169,11 +173,19 @@ void mu_run_begin_save(mu_run *run, bool pin)
         run->commit_veto.code = MU_OK;
     json_t *record =
         leads ? mu_plan_record(plan, run->setup.config, &run->situation, run->train) : NULL;
-    mu_saver_begin(&run->trainer->saver,
-                   (mu_save_request){++run->sequence, plan->progress.step, record,
-                                     plan->settings.checkpoint.retention, pin, secure_metrics,
-                                     run});
+    mu_saver_begin(
+        &run->trainer->saver,
+        (mu_save_request){++run->sequence, plan->progress.step, record,
+                          prune ? plan->settings.checkpoint.keep : INT64_MAX,
+                          pin || mu_settings_is_milestone(&plan->settings, plan->progress.step),
+                          secure_metrics, run});
     run->stalled += mu_now() - began;
+}
+
+/* Weights that have blown up are still finite, and must not push out those to go back to. */
+void mu_run_begin_save(mu_run *run, bool pin)
+{
+    begin_save(run, pin, !json_is_true(json_object_get(run->line, "skipped")));
 }
 
 bool mu_run_advance_save(mu_run *run)
@@ -191,13 +203,26 @@ bool mu_run_advance_save(mu_run *run)
     return true;
 }
 
-bool mu_run_save(mu_run *run, mu_error *error)
+static bool await_save(mu_run *run, mu_error *error)
 {
-    mu_run_begin_save(run, false);
     while (!mu_run_advance_save(run))
         continue;
     *error = run->trainer->saver.result.failure;
     return error->code == MU_OK;
+}
+
+bool mu_run_save(mu_run *run, mu_error *error)
+{
+    mu_run_begin_save(run, false);
+    return await_save(run, error);
+}
+
+bool mu_run_secure(mu_run *run, mu_error *error)
+{
+    if (mu_run_plan(run)->progress.step <= mu_max(run->saved_step, 0))
+        return true;
+    begin_save(run, false, false);
+    return await_save(run, error) || error->code == MU_DIVERGED;
 }
 
 bool mu_run_retune(mu_run *run, json_t *changes, mu_error *error)

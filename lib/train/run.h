@@ -64,7 +64,8 @@ static inline const mu_plan *mu_run_plan(const mu_run *run)
 /* Whether the run has come to `step`, with any validation that is due there. */
 bool mu_run_reached(const mu_run *run, int64_t step);
 
-/* Fails with MU_DIVERGED after `train.max_skipped` skipped steps. */
+/* Fails with MU_DIVERGED after `train.max_skipped` skipped steps, or a last loss that is not
+ * finite. */
 bool mu_run_check_health(const mu_run *run, mu_error *error);
 
 /* Whether the present step is due a validation that it has not had. No save may be under way then.
@@ -80,3 +81,6 @@ bool mu_run_advance_save(mu_run *run);
 
 /* A whole save. */
 bool mu_run_save(mu_run *run, mu_error *error);
+
+/* Saves any steps that are unsaved and still finite, and prunes nothing. */
+bool mu_run_secure(mu_run *run, mu_error *error);

@@ -1,5 +1,6 @@
 #include "train/settings.h"
 
+#include "base/text.h"
 #include "data/data.h"
 
 #include <ctype.h>
@@ -121,10 +122,10 @@ const mu_key mu_setting_keys[] = {
      .most = MOST_STEPS, .help = "save at multiples of this step; 0 is off"},
     {"checkpoint.every_seconds", MU_KEY_NUMBER, FIELD(checkpoint.every_seconds), "300",
      MU_RULE_TUNING, .most = 1e9, .help = "save this long after the last save; 0 is off"},
-    {"checkpoint.keep", MU_KEY_INTEGER, FIELD(checkpoint.retention.keep), "3", MU_RULE_TUNING, 1,
-     1e9, .help = "how many of the newest checkpoints stay"},
-    {"checkpoint.keep_every", MU_KEY_INTEGER, FIELD(checkpoint.retention.keep_every), "0",
-     MU_RULE_TUNING, .most = MOST_STEPS,
+    {"checkpoint.keep", MU_KEY_INTEGER, FIELD(checkpoint.keep), "3", MU_RULE_TUNING, 1, 1e9,
+     .help = "how many of the newest checkpoints stay"},
+    {"checkpoint.keep_every", MU_KEY_INTEGER, FIELD(checkpoint.keep_every), "0", MU_RULE_TUNING,
+     .most = MOST_STEPS,
      .help = "save at multiples of this step, and keep those for good; 0 is off"},
     {"checkpoint.background", MU_KEY_BOOL, FIELD(checkpoint.background), "true",
      .help = "write while training goes on, from a copy in memory"},
@@ -167,10 +168,20 @@ bool mu_settings_check(const mu_settings *settings, mu_error *error)
     if (settings->schedule.kind == MU_WSD && !settings->schedule.decay_steps)
         return mu_fail(error, MU_CONFIG,
                        "schedule.kind is \"wsd\", which needs schedule.decay_steps");
+    if (settings->schedule.kind == MU_WSD && settings->schedule.decay_steps > settings->train.steps)
+        return mu_fail(error, MU_CONFIG,
+                       "schedule.decay_steps (%" PRId64 ") is more than train.steps (%" PRId64 ")",
+                       settings->schedule.decay_steps, settings->train.steps);
     return true;
 }
 
 int64_t mu_settings_micro_batches(const mu_settings *settings)
 {
     return mu_divide_up(settings->train.batch_size, settings->train.micro_batch_size);
+}
+
+bool mu_settings_is_milestone(const mu_settings *settings, int64_t step)
+{
+    return settings->checkpoint.keep_every && step > 0 &&
+           step % settings->checkpoint.keep_every == 0;
 }

@@ -3,7 +3,6 @@
 
 #include "base/dtype.h"
 #include "base/keys.h"
-#include "checkpoint/store.h"
 #include "optim/scaler.h"
 #include "optim/schedule.h"
 
@@ -34,7 +33,7 @@ typedef struct {
     struct {
         int64_t every_steps;
         double every_seconds;
-        mu_retention retention;
+        int64_t keep, keep_every;
         bool background;
         mu_state_dtype state_dtype;
     } checkpoint;
@@ -60,3 +59,5 @@ mu_settings mu_settings_bind(json_t *values);
 bool mu_settings_check(const mu_settings *settings, mu_error *error);
 
 int64_t mu_settings_micro_batches(const mu_settings *settings);
+
+bool mu_settings_is_milestone(const mu_settings *settings, int64_t step);

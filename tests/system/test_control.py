@@ -1,8 +1,10 @@
 """The socket's commands, through muonctl and by hand."""
 
 import json
+import resource
 import shutil
 import socket
+from pathlib import Path
 
 import pytest
 from harness import ENDLESS, Connection, assert_same_run, muonctl, wait_for
@@ -238,17 +240,68 @@ def test_a_refused_rewind_changes_nothing(new_run):
 
 
 def test_an_interrupted_validation_is_redone(new_run):
-    keys = {"train.steps": 2, "data.val": ["train.txt"] * 40}
-    run, steady = new_run(keys), new_run(keys)
+    run = new_run({"train.steps": 2, "data.val": ["train.txt"] * 20000})  # minutes of work
+    steady = new_run({"train.steps": 2})
     steady.train()
     daemon = paused_at(run, 1)
     with Connection(run.ctl("status")["socket"]) as client:
         client.call("resume")
         ticks = daemon.cpu_ticks()
-        wait_for(lambda: daemon.cpu_ticks() > ticks + 5)  # past the step, which takes less than one
+        wait_for(lambda: daemon.cpu_ticks() > ticks + 30)  # far more than the step takes
         client.call("stop", preempt=True)
     daemon.wait(75)
     assert [(line["step"], "val_loss" in line) for line in run.metrics()] == [(1, 0), (2, 0)]
-    run.train(ranks=2)
+    run.edit({"data.val": ["val.txt"]}).train(ranks=2)
     assert_same_run(run, steady)
     assert run.metrics()[-1]["val_loss"] > 0
+
+
+def test_a_rewind_loses_nothing(new_run):
+    run = new_run(ENDLESS | {"checkpoint.keep": 9})
+    daemon = paused_at(run, 2)
+    run.ctl("resume")
+    daemon.wait_until("running", step=4)
+    step = run.ctl("pause")["step"]
+    resource.prlimit(daemon.process.pid, resource.RLIMIT_FSIZE, (50000, resource.RLIM_INFINITY))
+    assert "cannot be saved first" in run.ctl("resume", "--from", run.dir, expect=1)
+    assert (run.ctl("status")["state"], run.ctl("status")["step"]) == ("paused", step)
+
+    resource.prlimit(daemon.process.pid, resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
+    assert run.ctl("resume", "--from", run.dir, "--paused")["step"] == 2
+    _, left, _ = run.names()
+    notes = run.ctl("resume", "--from", left, "--paused")["notes"]
+    assert run.ctl("status")["step"] == step and "will have a gap" in notes[-1]["text"]
+
+
+@pytest.mark.parametrize("then", ["rewind", "stop"])
+def test_a_checkpoint_is_of_the_state_before_the_next_command(new_run, then):
+    run = new_run(ENDLESS | {"train.batch_size": 3000})
+    daemon = paused_at(run, 1)
+    path = run.ctl("resume")["socket"]
+    daemon.wait_until("running", step=2)
+    with Connection(path) as first, Connection(path) as second:
+        first.send("checkpoint", keep=True)
+        second.call("status")
+        if then == "stop":
+            second.call("stop")
+        else:
+            second.call("resume", **{"from": "000001-step-1", "paused": True})
+        saved = first.receive()["result"]
+    assert saved["step"] >= 2 and (Path(saved["path"]) / "pinned").exists()
+
+
+def test_milestones_outlive_their_key(new_run):
+    run = new_run({"checkpoint": {"keep": 1, "keep_every": 5}})
+    run.train("--until", 11)
+    run.edit({"checkpoint.keep_every": 7}).train()
+    assert [name.split("-")[-1] for name in run.names()] == ["5", "10", "14", "16"]
+
+
+@pytest.mark.parametrize("steps", [12, 25, 100])
+def test_a_divergence_is_reported_and_spares_the_healthy_checkpoints(new_run, steps):
+    run = new_run({"train.steps": steps, "checkpoint": {"every_steps": 2, "keep": 2}})
+    run.train("--until", 4)
+    run.edit({"optimizer.muon.lr": 1e25})
+    for _ in range(2):
+        assert "diverged" in run.train(expect=70)
+    assert run.names()[:2] == ["000002-step-4", "000003-step-4"]

@@ -211,6 +211,29 @@ def test_membership_stays_unless_overridden(new_run):
     assert_refused(run.edit({"optimizer.groups": groups}), 78, '"down" would mix AdamW state')
 
 
+def test_a_new_group_keeps_the_algorithm_of_its_parameters(new_run):
+    run = stopped_run(new_run, LOCAL, ranks=2)
+    groups = [{"name": "mlp", "match": ["*.mlp.*"], "optimizer": "muon", "lr": 0.01}]
+    run.edit({"optimizer.muon": {}, "optimizer.groups": groups, "resume.override": ["groups"]})
+    after, log = restored(run)
+    assert 'mlp.orthogonalize stays "local"' in log
+    assert [after.group("mlp")[key] for key in ("orthogonalize", "blocks", "lr")] == [
+        "local",
+        2,
+        0.01,
+    ]
+
+
+def test_a_checkpoint_from_another_writer(new_run):
+    run = stopped_run(new_run)
+    optional = ("model", "settings", "config", "loss_scale", "tokens", "time", "build", "device")
+    edited(run, lambda c: [c.manifest.pop(key) for key in optional])
+    log = run.edit({"optimizer.muon.lr": 0.01}).train("--check")
+    assert 'add "muon.lr" to resume.override' in log and "whether the bits stay the same" in log
+    after, _ = restored(run.edit({"resume.override": ["muon.lr"]}))
+    assert after.group("muon")["lr"] == 0.01
+
+
 def test_an_edit_of_a_tuning_key_wins(new_run):
     run = stopped_run(new_run, {"schedule.kind": "constant"})
     log = run.edit({"optimizer.muon.lr": 0.01, "optimizer.adamw.lr": 0.001}).train("--until", 6)
@@ -274,7 +297,10 @@ def test_other_data_needs_an_override_which_acts_once(new_run, key, value):
         run.train("--until", until)
         assert run.checkpoint().manifest["data"]["samples"] == (until - 4) * 11
     (run.folder / run.config["data"]["train"][0]).write_text(make_text(20000, seed=4))
-    assert_refused(run, 78, "other tokens")
+    assert_refused(run, 78, "other tokens", 'add "data.train"')
+    assert_refused(run.edit({"resume.override": ["train"]}), 78, "other tokens")
+    run.edit({"resume.override": ["data.train"]}).train("--until", 9)
+    assert run.checkpoint().manifest["data"]["samples"] == 11
 
 
 def test_data_is_known_by_its_tokens(new_run):
@@ -322,6 +348,8 @@ def test_a_branch_needs_its_parent_only_at_first(new_run):
     }
     steady, run = new_run(keys), new_run(keys)
     steady.train()
+    run.dir.mkdir()
+    shutil.copy(parent.dir / "metrics.jsonl", run.dir)  # left by some earlier run
     daemon = run.start("--paused")
     daemon.wait_until("paused")
     daemon.kill()
@@ -361,8 +389,9 @@ def test_format_1_loads_for_ever(new_run):
     before = run.checkpoint("000001-step-6")
     after, log = restored(run.edit({}), ranks=3)
     assert after.differing(before) == []
-    for key in ("step", "updates", "tokens", "data", "loss_scale"):
+    for key in ("step", "updates", "tokens", "loss_scale"):
         assert after.manifest[key] == before.manifest[key]
+    assert before.manifest["data"].items() <= after.manifest["data"].items()
     for group in before.manifest["groups"]:
         assert group.items() <= after.group(group["name"]).items()
     assert after.group("muon")["ns_method"] == "standard" and "manifest.xxh" not in log

@@ -72,7 +72,8 @@ def test_milestones_and_pins_outlive_retention(new_run):
     daemon.wait()
     assert steps_kept(run) == [3, 5, 10, 15, 16]
     listed = run.ctl("list")["checkpoints"]
-    assert [item["path"] for item in listed if item["pinned"]] == [pinned]
+    assert listed[0]["path"] == pinned
+    assert [item["step"] for item in listed if item["pinned"]] == [3, 5, 10, 15]
     assert run.checkpoint().manifest["step"] == 16
 
 
