@@ -32,9 +32,8 @@ def main() -> None:
     base = Workload.read(options.workload, options.text, steps=1)
     print("stage  ranks  planned MiB  measured MiB  ratio")
     for stage in (1, 2, 3):
-        # Every rank gets a micro-batch, and each stage has sum groups of the same size.
-        batch = max(options.ranks) * base.config["train"]["micro_batch_size"]
-        workload = base.changed("train", zero_stage=stage, batch_size=batch, sum_group=1)
+        # Stage 1 adds several micro-batches before it sends. Rank 0, the largest, always has work.
+        workload = base.changed("train", zero_stage=stage, sum_group=2 if stage == 1 else 1)
         for ranks in options.ranks:
             plan = planned_mib(options.build, workload, ranks)
             peak = runs.run_muond(options.build, workload, ranks).peak_mib
