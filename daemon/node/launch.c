@@ -156,6 +156,12 @@ static mu_path list_group(const mu_node *node)
     return list;
 }
 
+/* A lone daemon has no port that keeps a second one from posing as the same cluster. */
+static bool has_majority(const mu_node *node)
+{
+    return node->site.count > 1 && 2 * mu_nodes_count(node->group) > node->site.count;
+}
+
 bool mu_launch_lead(mu_node *node, mu_error *error)
 {
     static const mu_relay_handlers handlers = {on_status, on_event, on_answer};
@@ -163,8 +169,7 @@ bool mu_launch_lead(mu_node *node, mu_error *error)
     if (!clear_folder(node, error) ||
         !mu_orders_write(site->socket.text, MU_ORDERS,
                          json_pack("{sO ss sb}", "config", node->job.config.given, "party",
-                                   site->party.text, "majority",
-                                   2 * mu_nodes_count(node->group) > site->count),
+                                   site->party.text, "majority", has_majority(node)),
                          error) ||
         !start(node, job_command(node), site->self, (int64_t)uv_hrtime(), error))
         return false;

@@ -4,6 +4,7 @@
 #include "daemon/check.h"
 #include "daemon/log.h"
 #include "daemon/node/notify.h"
+#include "daemon/node/openmpi.h"
 #include "daemon/node/peers.h"
 #include "daemon/node/requests.h"
 #include "daemon/node/steer.h"
@@ -173,6 +174,7 @@ static bool serve(mu_node *node, mu_error *error)
     int status = uv_loop_init(&node->loop);
     if (status != 0)
         return mu_fail(error, MU_FAILED, "cannot create an event loop: %s", uv_strerror(status));
+    mu_openmpi_prepare_environment();
     recall(node);
     start_handles(node);
     if (mu_signal_received())

@@ -20,6 +20,12 @@ static const struct {
     {"orte_hnp_uri", DIGITS "tcp;:/.,"},
 };
 
+/* mpirun words the agent's arguments for the user's shell, and complains of a nologin. */
+void mu_openmpi_prepare_environment(void)
+{
+    setenv("SHELL", "/bin/sh", 1);
+}
+
 static void add(json_t *words, const char *word)
 {
     json_array_append_new(words, json_string_nocheck(word));
@@ -64,6 +70,7 @@ static json_t *begin_command(const mu_site *site, const char *program)
     set(words, "plm_rsh_no_tree_spawn", "1");
     set(words, "plm_rsh_agent", mu_text_of("/proc/%d/exe " MU_AGENT_FLAG, (int)getpid()).text);
     set(words, "odls_base_sigkill_timeout", "0");
+    set(words, "odls_base_num_threads", "0"); /* a rank dies with the thread that forked it */
     return words;
 }
 

@@ -18,6 +18,9 @@ typedef struct {
     int ranks;
 } mu_host;
 
+/* Once, before any command is run. */
+void mu_openmpi_prepare_environment(void);
+
 /* Commands are new lists of strings. The first host is this one. Takes over `rank`'s command. */
 json_t *mu_openmpi_mpirun(const mu_site *site, const mu_host *hosts, int count, json_t *rank);
 json_t *mu_openmpi_orted(const mu_site *site, const json_t *values, mu_error *error);

@@ -48,22 +48,31 @@ static const char *first_name(const mu_node *node, mu_nodes nodes)
     return mu_node_name(node, __builtin_ctzll(nodes));
 }
 
-/* Empty if the job should go on. */
+static bool has_settled(const mu_node *node)
+{
+    return mu_now() - node->grouped_at >= SETTLE_SECONDS;
+}
+
+/* Empty if the job should go on. A newcomer waits until it has met all the others. */
 static mu_text reason_to_stop(mu_node *node)
 {
-    mu_nodes members = node->launch.members, gone = members & ~node->group;
+    mu_nodes members = node->launch.members, newcomers = node->group & ~members;
     int follows = mu_node_own(node)->follows;
-    if (node->leaving)
-        return mu_text_of("node %s is stopping", mu_node_name(node, node->site.self));
     if (node->launch.outdated)
         return mu_text_of("the config is reloaded");
-    if (follows != node->site.self)
-        return mu_text_of("node %s joins", mu_node_name(node, follows));
-    if (gone)
-        return mu_text_of("node %s leaves", first_name(node, gone));
-    if (node->group != members)
-        return mu_text_of("node %s joins", first_name(node, node->group & ~members));
-    return (mu_text){""};
+    for (int member = 0; member < node->site.count; member++) {
+        if ((members & mu_only(member)) && node->roster.nodes[member].follows == MU_NOBODY)
+            return mu_text_of("node %s is stopping", mu_node_name(node, member));
+    }
+    if (members & ~node->roster.alike)
+        return mu_text_of("node %s has another config",
+                          first_name(node, members & ~node->roster.alike));
+    if (node->group == members || !has_settled(node))
+        return (mu_text){""};
+    if (follows != node->site.self || newcomers)
+        return mu_text_of("node %s joins",
+                          newcomers ? first_name(node, newcomers) : mu_node_name(node, follows));
+    return mu_text_of("node %s follows another leader", first_name(node, members & ~node->group));
 }
 
 static void steer_as_leader(mu_node *node)
@@ -99,8 +108,8 @@ static bool should_launch(const mu_node *node)
 {
     int count = mu_nodes_count(node->group);
     return node->verdict == MU_NO_VERDICT && count >= mu_site_quorum(&node->site, &node->job) &&
-           (count == node->site.count || mu_now() - node->grouped_at >= SETTLE_SECONDS) &&
-           mu_now() >= node->next_launch && mu_roster_idle(&node->roster);
+           (count == node->site.count || has_settled(node)) && mu_now() >= node->next_launch &&
+           mu_roster_idle(&node->roster);
 }
 
 static void back_off(mu_node *node, const mu_error *cause)

@@ -150,7 +150,7 @@ const mu_key mu_setting_keys[] = {
     {"cluster.gpus", MU_KEY_CUSTOM, FIELD(cluster.gpus), MU_OPTIONAL, .canonical = canonical_gpus,
      .schema = GPUS_SCHEMA, .help = "the numbers of the GPUs that this node uses; by default all"},
     {"cluster.ranks_per_node", MU_KEY_INTEGER, FIELD(cluster.ranks_per_node), MU_OPTIONAL,
-     .least = 1, .most = 32, .help = "this node's ranks; by default one per GPU, or one"},
+     .least = 1, .most = 1024, .help = "this node's ranks; by default one per GPU, or one"},
     {0},
 };
 

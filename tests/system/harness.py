@@ -261,3 +261,9 @@ def assert_same_run(found, expected):
     assert a.manifest["updates"] > 0
     assert a.differing(b) == []
     assert found.history() == expected.history()
+
+
+def assert_undisturbed(found, steady):
+    """`steady`, a new run, reaches the same bits with no interruption."""
+    steady.train("--until", found.checkpoint().manifest["step"])
+    assert_same_run(found, steady)

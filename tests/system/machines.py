@@ -48,7 +48,7 @@ def require(*programs):
 def require_machines():
     if os.geteuid() != 0:
         pytest.skip("private machines need root")
-    require("systemctl", "dbus-daemon", "ip")
+    require("systemctl", "ip", "pgrep")
     if execute("unshare", "-mpuiCn", "--fork", "true", expect=None).returncode != 0:
         pytest.skip("namespaces cannot be made here")
     if not own_cgroup() or not os.access(own_cgroup(), os.W_OK):
@@ -143,6 +143,11 @@ class Machine:
         self.write(f"/etc/muond/{name}.json", json.dumps(config))
         self.write("/etc/muond/cluster.key", key, "600", "muond")
 
+    def override(self, setting):
+        """Change a line of muond.service, before its first start."""
+        self.run("mkdir", "/etc/systemd/system/muond.service.d")
+        self.write("/etc/systemd/system/muond.service.d/test.conf", f"[Service]\n{setting}\n")
+
     def systemctl(self, verb, *flags, unit="muond", **options):
         return self.run("systemctl", verb, *flags, unit, **options)
 
@@ -182,7 +187,7 @@ class Machine:
     def destroy(self):
         if self.process.poll() is None and hasattr(self, "pid"):
             self.set_frozen(False)
-            print(self.run("journalctl", "--output", "short-precise", expect=None))  # on a failure
+            print(self.run("journalctl", "-o", "short-precise", expect=None))  # shown on a failure
         self.process.kill()
         self.process.wait()
         wait_for(lambda: "populated 0" in (self.cgroup / "cgroup.events").read_text(), "the halt")

@@ -2,15 +2,8 @@
 
 import re
 
-from harness import ENDLESS, ROOT, assert_same_run, wait_for
+from harness import ENDLESS, ROOT, assert_undisturbed, wait_for
 from machines import SHARED
-
-
-def assert_undisturbed(run, new_run):
-    manifest = run.checkpoint().manifest
-    steady = new_run(ENDLESS | {"train.sum_group": 1})
-    steady.train("--until", manifest["step"])
-    assert_same_run(run, steady)
 
 
 def test_a_life_under_systemd_ends_on_the_same_bits(new_run, network):
@@ -56,7 +49,7 @@ def test_a_life_under_systemd_ends_on_the_same_bits(new_run, network):
     stopped = machine.ctl("stop")
     wait_for(lambda: machine.show("ActiveState") == "inactive", "the end")
     assert (stopped["state"], stopped["step"]) == ("stopped", run.checkpoint().manifest["step"])
-    assert_undisturbed(run, new_run)
+    assert_undisturbed(run, new_run(ENDLESS))
 
 
 def test_reload_takes_only_a_config_that_fits(new_run, network):
@@ -90,8 +83,7 @@ def test_the_stop_timeout_extends_while_the_ranks_end(new_run, network):
     (machine,) = network.boot()
     run = new_run(ENDLESS)
     machine.configure(run)
-    machine.run("mkdir", "/etc/systemd/system/muond.service.d")
-    machine.write("/etc/systemd/system/muond.service.d/test.conf", "[Service]\nTimeoutStopSec=2\n")
+    machine.override("TimeoutStopSec=2")
     machine.systemctl("start")
     seen = machine.wait_until(step=3)["step"]
     (rank,) = machine.processes("--supervised")

@@ -1,0 +1,152 @@
+"""Three hosts under systemd, each started by itself."""
+
+import time
+
+import pytest
+from harness import ENDLESS, assert_undisturbed, wait_for
+from machines import KEY
+
+ADDRESSES = ["10.77.0.1", "10.77.0.2", "10.77.0.3"]
+CLUSTER = ENDLESS | {
+    "cluster.nodes": ADDRESSES,
+    "cluster.key_file": "cluster.key",
+    "checkpoint.every_steps": 10,
+    "optimizer.muon.orthogonalize": "local",
+}
+STEADY = ENDLESS | {"optimizer.muon.orthogonalize": "local", "optimizer.muon.blocks": 3}
+
+
+@pytest.fixture
+def hosts(network):
+    return network.boot(3)
+
+
+def start(hosts, run):
+    for host in hosts:
+        host.configure(run)
+        host.systemctl("start")
+
+
+def trains_on(watcher, *hosts):
+    """Wait until just these hosts have taken a step together."""
+    names = [host.name for host in hosts]
+    step = watcher.wait_until(hosts=names)["step"]
+    return watcher.wait_until(step=step + 1, hosts=names)
+
+
+def recovers(event, watcher, *hosts):
+    """The time is measured and shown with pytest -s; a busy machine can make it any length."""
+    began = time.monotonic()
+    trains_on(watcher, *hosts)
+    print(f"training goes on {time.monotonic() - began:.1f} s after {event}")
+
+
+def problem_with(watcher, other):
+    return watcher.ctl("status")["nodes"][ADDRESSES.index(other.address)].get("problem", "")
+
+
+def test_losses_and_returns_end_on_the_same_bits(new_run, hosts):
+    a, b, c = hosts
+    run = new_run(CLUSTER)
+    a.override("Restart=no")
+    start([c], run)
+    assert "1 more of the 2 nodes" in c.wait_until("waiting")["reason"]
+    start([a], run)
+    trains_on(c, a, c)
+    start([b], run)
+    seen = trains_on(c, a, b, c)
+    assert [(node["state"], node["leader"]) for node in seen["nodes"]] == [
+        ("working", True),
+        ("working", False),
+        ("working", False),
+    ]
+    listening = c.run("ss", "--no-header", "--listening", "--tcp", "--numeric", "sport", "7746")
+    assert [line.split()[3] for line in listening.splitlines()] == [f"{c.address}:7746"]
+
+    b.systemctl("stop")
+    assert run.checkpoint().manifest["step"] >= seen["step"]
+    recovers("a stop", c, a, c)
+    b.systemctl("start")
+    trains_on(c, a, b, c)
+
+    a.run("kill", "-KILL", a.show("MainPID"))
+    recovers("the leader's death", c, b, c)
+    a.systemctl("start")
+    trains_on(c, a, b, c)
+
+    c.set_link(False)
+    recovers("a cut link", b, a, b)
+    assert "does not answer" in problem_with(a, c)
+    c.wait_until("waiting")
+    c.set_link(True)
+    trains_on(c, a, b, c)
+
+    a.set_frozen(True)  # with the run's lock in its hands
+    recovers("the leader froze", c, b, c)
+    a.set_frozen(False)
+    trains_on(c, a, b, c)
+
+    stopped = c.ctl("stop")
+    assert (stopped["state"], stopped["step"]) == ("stopped", run.checkpoint().manifest["step"])
+    wait_for(lambda: {host.show("ActiveState") for host in hosts} == {"inactive"}, "all to end")
+    assert_undisturbed(run, new_run(STEADY))
+
+
+def test_a_pause_and_the_end_outlast_the_leader(new_run, hosts):
+    a, b, c = hosts
+    run = new_run(CLUSTER)
+    start(hosts, run)
+    trains_on(c, a, b, c)
+    step = c.ctl("pause")["step"]
+    assert c.ctl("status")["state"] == "paused"
+    a.systemctl("stop")
+    assert c.wait_until("paused", hosts=[b.name, c.name])["step"] == step
+    assert "seed" in c.ctl("set", "seed=5", expect=1)
+    c.ctl("set", f"train.steps={step + 5}")
+    c.ctl("resume")
+    assert c.ctl("wait", "finished")["step"] == step + 5
+    b.systemctl("stop")
+    assert c.ctl("status")["state"] == "finished"
+
+
+def test_two_halves_never_both_write(new_run, hosts):
+    a, b, c = hosts
+    run = new_run(CLUSTER | {"cluster.min_nodes": 1, "cluster.timeout_seconds": 2})
+    start(hosts, run)
+    trains_on(c, a, b, c)
+    a.set_link(False)
+    trains_on(c, b, c)
+    wait_for(lambda: "another muond" in a.ctl("status").get("reason", ""), "a refusal")
+    trains_on(c, b, c)
+    a.set_link(True)
+    trains_on(c, a, b, c)
+    a.ctl("stop")
+    assert_undisturbed(run, new_run(STEADY))
+
+
+def test_a_wrong_key_version_or_config_starts_nothing(new_run, hosts):
+    a, b, c = hosts
+    run = new_run(CLUSTER | {"cluster.min_nodes": 3})
+    start([b, c], run)
+
+    def is_refused(words):
+        a.systemctl("restart")
+        for watcher, other in [(b, a), (a, b)]:
+            wait_for(lambda: words in problem_with(watcher, other), words)  # noqa: B023
+        assert words in b.wait_until("waiting")["reason"]
+        assert not run.dir.exists()
+        assert "launching" not in a.journal() + b.journal()
+
+    a.configure(run, key=KEY.upper())
+    is_refused("its key is not ours")
+    a.configure(run.edit({"train.batch_size": 12}))
+    is_refused("its config differs in train.batch_size")
+
+    a.configure(run.edit({"train.batch_size": 11}))
+    a.systemctl("stop")
+    a.run("truncate", "--size", "+1", "/usr/bin/muond")
+    is_refused("its version is")
+    a.systemctl("stop")
+    a.run("truncate", "--size", "-1", "/usr/bin/muond")
+    a.systemctl("start")
+    trains_on(c, a, b, c)

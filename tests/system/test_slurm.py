@@ -1,0 +1,127 @@
+"""The shipped batch script, under real Slurm with two nodes."""
+
+import pytest
+from harness import ENDLESS, ROOT, assert_same_run, wait_for
+from machines import SHARED, require
+
+SLURM_CONF = """
+ClusterName=test
+SlurmctldHost=node1(10.77.0.1)
+SlurmUser=root
+StateSaveLocation=/var/spool/slurmctld
+SlurmdParameters=config_overrides
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+MpiDefault=pmix
+SelectType=select/linear
+SchedulerParameters=sched_interval=1,batch_sched_delay=0
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
+NodeName=node1 NodeAddr=10.77.0.1
+NodeName=node2 NodeAddr=10.77.0.2
+PartitionName=low Nodes=ALL PriorityTier=1 GraceTime=60 Default=YES
+PartitionName=high Nodes=ALL PriorityTier=2
+"""
+
+
+class Slurm:
+    def __init__(self, machine, second):
+        self.machine, self.nodes = machine, [machine, second]
+        machine.write("/root/train.sbatch", (ROOT / "examples/slurm/train.sbatch").read_text())
+        for node in self.nodes:
+            node.write("/etc/slurm/slurm.conf", SLURM_CONF)
+            node.write("/etc/slurm/cgroup.conf", "CgroupPlugin=cgroup/v1\nCgroupAutomount=no\n")
+            node.systemctl("start", unit="munge")
+            if node is machine:
+                node.run("systemd-run", "slurmctld", "-D")
+                wait_for(lambda: ":6817" in machine.run("ss", "-ltn"), "the controller")
+            node.run("systemd-run", "slurmd", "-D")
+        idle = ["sinfo", "--noheader", "--partition", "low", "--format", "%t %D"]
+        wait_for(lambda: machine.run(*idle, expect=None) == "idle 2", "Slurm's nodes")
+
+    def sbatch(self, *words):
+        return self.machine.run("sbatch", "--parsable", "--nodes", 2, "--chdir", SHARED, *words)
+
+    def train(self, run):
+        return self.sbatch("/root/train.sbatch", run.config_path.name, run.dir.name)
+
+    def field(self, job, name):
+        fields = self.machine.run("scontrol", "--oneliner", "show", "job", job).split()
+        return next(field for field in fields if field.startswith(f"{name}=")).partition("=")[2]
+
+    def wait_until(self, job, *states):
+        wait_for(lambda: self.field(job, "JobState") in states, f"job {job} to be {states}")
+
+    def hurry(self, job, restarts):
+        """Once a job is requeued, spare it most of Slurm's wait of two minutes."""
+        wait_for(lambda: self.field(job, "Restarts") == str(restarts), "the requeue")
+        self.wait_until(job, "PENDING")
+        wait_for(lambda: not any(node.processes("^slurmstepd") for node in self.nodes), "its end")
+        self.machine.run("scontrol", "update", f"JobId={job}", "StartTime=now+2")
+
+    def log(self, job):
+        return (self.machine.network.folder / f"slurm-{job}.out").read_text()
+
+
+@pytest.fixture
+def slurm(network):
+    require("slurmctld", "slurmd", "sbatch", "munged")
+    made = Slurm(*network.boot(2))
+    yield made
+    for log in network.folder.glob("slurm-*.out"):
+        print(log.read_text())  # shown on a failure
+
+
+def ctl(slurm, run, *words):
+    return slurm.machine.ctl("--run-dir", SHARED / run.dir.name, "--timeout", 100, *words)
+
+
+def test_preempted_requeued_and_finished_on_the_same_bits(new_run, slurm):
+    run = new_run(ENDLESS | {"schedule": None})
+    job = slurm.train(run)
+    seen = ctl(slurm, run, "wait", "running", "--step", 3)
+    assert seen["hosts"] == ["node1", "node2"]
+
+    urgent = slurm.sbatch("--partition", "high", "--wrap", "true")
+    slurm.wait_until(urgent, "COMPLETED")
+    assert "muond ended with status 75; requeueing" in slurm.log(job)
+    saved = run.checkpoint().manifest["step"]
+    assert saved >= seen["step"]
+
+    slurm.hurry(job, 1)
+    ctl(slurm, run, "wait", "running", "--step", saved + 1)
+    end = ctl(slurm, run, "pause")["step"] + 10
+    ctl(slurm, run, "set", f"train.steps={end}")
+    ctl(slurm, run, "resume")
+    slurm.wait_until(job, "COMPLETED")
+    assert slurm.field(job, "Restarts") == "1"
+
+    steady = new_run({"train.steps": end, "schedule": None})
+    steady.train()
+    assert_same_run(run, steady)
+
+
+def test_scancel_saves_and_does_not_requeue(new_run, slurm):
+    run = new_run(ENDLESS)
+    job = slurm.train(run)
+    seen = ctl(slurm, run, "wait", "running", "--step", 3)
+    slurm.machine.run("scancel", job)
+    slurm.wait_until(job, "CANCELLED", "PENDING")
+    assert (slurm.field(job, "JobState"), slurm.field(job, "Restarts")) == ("CANCELLED", "0")
+    assert run.checkpoint().manifest["step"] >= seen["step"]
+
+
+def test_a_job_that_never_gets_going_gives_up(new_run, slurm):
+    def replace_muond(command):
+        for node in slurm.nodes:
+            node.write("/usr/bin/muond", f"#!/bin/sh\n{command}\n", "755")
+
+    replace_muond("exit 0")
+    job = slurm.train(new_run())
+    slurm.hurry(job, 1)
+    replace_muond("kill -KILL $$")
+    slurm.hurry(job, 2)
+    slurm.hurry(job, 3)
+    slurm.wait_until(job, "FAILED")
+    assert slurm.log(job).count("requeueing") == 3
+    assert "3 starts in a row saved no progress" in slurm.log(job)
