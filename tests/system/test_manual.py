@@ -70,6 +70,16 @@ def test_the_protocol_reference_has_each_method_and_field() -> None:
     assert set(definitions["metrics"]["properties"]) <= metrics
 
 
+def test_links_lead_somewhere() -> None:
+    for page in PAGES:
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), f"{page.name}: {path}"
+            headings = re.findall(r"^#+ (.*)", target.read_text() if anchor else "", re.MULTILINE)
+            anchors = [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]
+            assert not anchor or anchor in anchors, f"{page.name}: {path}#{anchor}"
+
+
 def test_every_flag_that_is_shown_exists() -> None:
     """Also in the blocks that cannot run here."""
     known = {"muond": set(rows(muond("--help").stdout)), "muonctl": set()}
