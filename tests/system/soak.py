@@ -7,12 +7,14 @@ import collections
 import contextlib
 import os
 import random
+import select
 import signal
+import subprocess
 import tempfile
 import time
 from pathlib import Path
 
-from harness import ENDLESS, Run, assert_same_run, make_text, wait_for
+from harness import ENDLESS, PATIENCE, Run, assert_same_run, make_text, wait_for
 
 KEYS = ENDLESS | {
     "train.dtype": "bf16",
@@ -38,6 +40,19 @@ def staged(run):
         return any(run.dir.glob("staging/*/*"))
 
 
+def kill_a_rank(daemon, chance):
+    """The others must end too. mpirun need not: it may hang if a rank dies within MPI_Init."""
+    ranks = [os.pidfd_open(pid) for pid in daemon.pids()]
+    signal.pidfd_send_signal(chance.choice(ranks), signal.SIGKILL)
+    for rank in ranks:
+        assert select.select([rank], [], [], PATIENCE)[0], daemon.log
+        os.close(rank)
+    try:
+        daemon.process.wait(5)
+    except subprocess.TimeoutExpired:
+        daemon.kill()
+
+
 def kill_once(run, chance):
     """Start the run, and kill one rank. Return what the run was doing."""
     earlier_owner, earlier_names = owner(run), run.names()
@@ -58,8 +73,8 @@ def kill_once(run, chance):
     wait_for(lambda: daemon.process.poll() is not None or begun())
     time.sleep(chance.uniform(0, longest))
     assert daemon.process.poll() is None, daemon.log
-    os.kill(chance.choice(daemon.pids()), signal.SIGKILL)
-    log = daemon.wait(None)
+    kill_a_rank(daemon, chance)
+    log = daemon.log
     assert "damaged" not in log, log
     if " ranks: " not in log:
         return "starting" if owner(run) == earlier_owner else "restoring"
