@@ -54,6 +54,8 @@ bool mu_job_equip(mu_job *job, mu_run_setup *setup, mu_error *error)
     job->threads = settings->train.threads ? (int)settings->train.threads
                                            : mu_host_core_share(comm->node_ranks);
     job->device = mu_equipment_open(settings->device, job->threads, comm, error);
+    if (job->device)
+        job->device->patience = settings->train.hang_seconds;
     mu_size full = options->ranks ? (mu_size){options->ranks, mu_max(options->nodes, 1)}
                                   : (mu_size){comm->ranks, comm->nodes};
     *setup = (mu_run_setup){&job->config, job->run_dir.text, &mu_posix_fs, comm,
