@@ -34,18 +34,17 @@ static void copy_part(mu_device *device, void *context, int64_t index, int lane)
         place.count = held_bytes(tensor);
         mu_range bytes = mu_range_overlap(place, part);
         if (bytes.count > 0)
-            device->ops->download(device, saver->copy + bytes.first,
+            device->ops->snapshot(device, saver->copy + bytes.first,
                                   (char *)tensor->buffer.data + (bytes.first - place.first),
                                   bytes.count);
     }
 }
 
-static bool take_snapshot(mu_saver *saver, mu_error *error)
+static void take_snapshot(mu_saver *saver)
 {
     mu_device *device = saver->tensors->device;
     saver->next = saver->copy;
     device->ops->for_each(device, device->lanes, device->lanes, copy_part, saver);
-    return device->ops->finish(device, error);
 }
 
 static const void *fetch(void *context, int index, mu_range elements, mu_error *error)
@@ -144,21 +143,33 @@ void mu_saver_prepare(mu_saver *saver)
     saver->threaded = pthread_create(&saver->thread, NULL, touch_snapshot, saver) == 0;
 }
 
+static void begin_writing(mu_saver *saver)
+{
+    mu_device *device = saver->tensors->device;
+    saver->phase = MU_SAVE_WRITING;
+    if (!saver->background || device->ops->finish(device, &saver->result.failure))
+        start_work(saver);
+}
+
 void mu_saver_begin(mu_saver *saver, mu_save_request request)
 {
     saver->began = mu_now();
     await_work(saver);
     saver->request = request;
-    saver->phase = MU_SAVE_WRITING;
+    saver->phase = MU_SAVE_COPYING;
     saver->result =
         (mu_save_result){request.step, mu_store_committed(saver->store, name_of(saver).text)};
-    if (!saver->background || take_snapshot(saver, &saver->result.failure))
-        start_work(saver);
+    if (saver->background)
+        take_snapshot(saver);
+    if (!saver->background || saver->tensors->device->is_host)
+        begin_writing(saver);
     saver->result.stall = mu_now() - saver->began;
 }
 
 bool mu_saver_working(const mu_saver *saver)
 {
+    if (saver->phase == MU_SAVE_COPYING)
+        return !saver->tensors->device->ops->snapshots_done(saver->tensors->device);
     return atomic_load(&saver->working);
 }
 
@@ -195,6 +206,10 @@ static void gather_files(mu_saver *saver)
 
 bool mu_saver_advance(mu_saver *saver)
 {
+    if (saver->phase == MU_SAVE_COPYING) {
+        begin_writing(saver);
+        return false;
+    }
     await_work(saver);
     mu_error *failure = &saver->result.failure;
     bool ok = mu_comm_agree(saver->comm, failure->code == MU_OK, failure);

@@ -5,6 +5,8 @@
  * runs on a writer thread that never communicates, and ends with a collective call that agrees on
  * its result. So a checkpoint exists only when all of it is durable, and a failure anywhere is
  * everyone's. Without `background` the same phases run on the caller's thread.
+ *
+ * A GPU's snapshot is a phase before those, and runs beside the next step's first round.
  */
 #pragma once
 
@@ -35,7 +37,7 @@ typedef struct {
     double stall;     /* how much of that the snapshot kept the caller waiting */
 } mu_save_result;
 
-typedef enum { MU_SAVE_IDLE, MU_SAVE_WRITING, MU_SAVE_COMMITTING } mu_save_phase;
+typedef enum { MU_SAVE_IDLE, MU_SAVE_COPYING, MU_SAVE_WRITING, MU_SAVE_COMMITTING } mu_save_phase;
 
 /* Starts with the first four fields set. */
 typedef struct {
@@ -64,10 +66,11 @@ void mu_saver_take_memory(mu_saver *saver, mu_memory *memory);
  */
 void mu_saver_prepare(mu_saver *saver);
 
-/* On all ranks, when idle. With `background`, the tensors may change once it returns. */
+/* On all ranks, when idle. With `background`, the tensors may change once the device has finished.
+ */
 void mu_saver_begin(mu_saver *saver, mu_save_request request);
 
-/* Whether this rank's writer is still at its phase. */
+/* Whether this rank's snapshot or writer is still at its phase. */
 bool mu_saver_working(const mu_saver *saver);
 
 /* Waits for the phase and ends it. True if the save is over, with its `result`. Collective. */

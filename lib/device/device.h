@@ -101,6 +101,14 @@ typedef struct {
     void (*upload)(mu_device *device, void *to, const void *from, int64_t bytes);
     void (*download)(mu_device *device, void *to, const void *from, int64_t bytes);
 
+    /*
+     * A download to `host` memory that runs beside later work, so `from` must not change before
+     * `finish`. `snapshots_done` tells, without waiting, if none is left that `finish` would wait
+     * for.
+     */
+    void (*snapshot)(mu_device *device, void *to, const void *from, int64_t bytes);
+    bool (*snapshots_done)(mu_device *device);
+
     /* Waits for all that is queued. Once it has failed, it always does. */
     bool (*finish)(mu_device *device, mu_error *error);
 

@@ -100,6 +100,21 @@ static void an_upload_is_done_with_its_source(void **state)
     }
 }
 
+static void a_snapshot_follows_earlier_work(void **state)
+{
+    mu_device *gpu = *state;
+    const float values[] = {1, 2, 3};
+    float *copy = gpu->ops->allocate(gpu, sizeof values, true, &error);
+    mu_buffer saved = on_device(gpu, MU_FP32, values, 3);
+    gpu->ops->combine(gpu, saved, 2, saved, 0, (mu_buffer){0}, 3);
+    gpu->ops->snapshot(gpu, copy, saved.data, sizeof values);
+    finish(gpu);
+    assert_true(gpu->ops->snapshots_done(gpu));
+    gpu->ops->zero(gpu, saved, 3);
+    finish(gpu);
+    assert_memory_equal(copy, ((float[]){2, 4, 6}), sizeof values);
+}
+
 /* Loss scaling rests on an overflow staying visible. */
 static void narrowing_keeps_infinities_and_nans(void **state)
 {
@@ -173,6 +188,7 @@ int main(void)
         WITH_GPU(every_operation_agrees_with_the_cpu),
         WITH_GPU(the_short_self_test_finds_a_card_that_miscalculates),
         WITH_GPU(an_upload_is_done_with_its_source),
+        WITH_GPU(a_snapshot_follows_earlier_work),
         WITH_GPU(narrowing_keeps_infinities_and_nans),
         WITH_GPU(a_nan_among_the_logits_reaches_the_loss),
         WITH_GPU(empty_shards_are_no_work),

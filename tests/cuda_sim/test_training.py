@@ -126,7 +126,7 @@ def test_a_checkpoint_moves_between_cpu_and_gpu(gpu_run: Runs) -> None:
 
 
 def test_a_background_save_holds_its_own_step(gpu_run: Runs) -> None:
-    keys = {"train.steps": 3, "checkpoint.every_steps": 1}
+    keys = {"train.steps": 3, "train.dtype": "fp32", "checkpoint.every_steps": 1}
     background, blocking = gpu_run(keys), gpu_run(keys | {"checkpoint.background": False})
     background.train(ranks=2)
     blocking.train()

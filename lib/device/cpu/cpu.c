@@ -160,6 +160,11 @@ static void copy(mu_device *device, void *to, const void *from, int64_t bytes)
     mu_cpu_run(device, bytes, MU_MIB, copy_range, &(copy_arguments){to, from});
 }
 
+static bool snapshots_done(mu_device *device)
+{
+    return true;
+}
+
 static bool finish(mu_device *device, mu_error *error)
 {
     if (atomic_load(&((mu_cpu *)device)->root->product_failed))
@@ -199,6 +204,8 @@ mu_device *mu_cpu_open(const char *instruction_set_name, int threads, mu_error *
                                .release = release,
                                .upload = copy,
                                .download = copy,
+                               .snapshot = copy,
+                               .snapshots_done = snapshots_done,
                                .finish = finish,
                                .for_each = for_each};
     for (int i = 0; set->installers[i]; i++)

@@ -33,6 +33,9 @@ typedef struct {
     cudaEvent_t stage_free[MU_CUDA_STAGES];
     int64_t stages_used;
 
+    cudaStream_t copy_stream; /* for snapshots */
+    cudaEvent_t snapshot_ready;
+
     cublasHandle_t blas;
     void *blas_workspace;
     float *scalar; /* from one kernel to the next */

@@ -70,21 +70,44 @@ static void download(mu_device *device, void *to, const void *from, int64_t byte
                       gpu->stream);
 }
 
+static void snapshot(mu_device *device, void *to, const void *from, int64_t bytes)
+{
+    mu_cuda *gpu = (mu_cuda *)device;
+    cudaEvent_t ready = gpu->snapshot_ready;
+    (void)(bytes > 0 && mu_cuda_admit(gpu) && MU_CUDA(gpu, cudaEventRecord, ready, gpu->stream) &&
+           MU_CUDA(gpu, cudaStreamWaitEvent, gpu->copy_stream, ready, cudaEventWaitDefault) &&
+           MU_CUDA(gpu, cudaMemcpyAsync, to, from, (size_t)bytes, cudaMemcpyDeviceToHost,
+                   gpu->copy_stream));
+}
+
+/* After a failure `finish` does not wait, and reports it. */
+static bool snapshots_done(mu_device *device)
+{
+    mu_cuda *gpu = (mu_cuda *)device;
+    return !mu_cuda_sound(gpu) || cudaStreamQuery(gpu->copy_stream) != cudaErrorNotReady;
+}
+
 bool mu_cuda_open_memory(mu_cuda *gpu)
 {
     gpu->ops.allocate = allocate;
     gpu->ops.release = release;
     gpu->ops.upload = upload;
     gpu->ops.download = download;
+    gpu->ops.snapshot = snapshot;
+    gpu->ops.snapshots_done = snapshots_done;
     gpu->ops.zero = zero;
     return MU_CUDA(gpu, cudaMallocHost, (void **)&gpu->stages, MU_CUDA_STAGES * STAGE_BYTES) &&
            MU_CUDA(gpu, cudaMalloc, (void **)&gpu->scalar, sizeof *gpu->scalar) &&
+           MU_CUDA(gpu, cudaStreamCreateWithFlags, &gpu->copy_stream, cudaStreamNonBlocking) &&
+           mu_cuda_create_events(gpu, &gpu->snapshot_ready, 1) &&
            mu_cuda_create_events(gpu, gpu->stage_free, MU_CUDA_STAGES);
 }
 
 void mu_cuda_close_memory(mu_cuda *gpu)
 {
     mu_cuda_destroy_events(gpu->stage_free, MU_CUDA_STAGES);
+    mu_cuda_destroy_events(&gpu->snapshot_ready, 1);
+    cudaStreamDestroy(gpu->copy_stream);
     cudaFree(gpu->scalar);
     cudaFreeHost(gpu->stages);
 }

@@ -81,6 +81,7 @@ static bool finish(mu_device *device, mu_error *error)
 {
     mu_cuda *gpu = (mu_cuda *)device;
     mu_cuda_drain(gpu, gpu->stream);
+    mu_cuda_drain(gpu, gpu->copy_stream);
     mu_nccl_drain(gpu);
     if (!mu_cuda_sound(gpu))
         *error = gpu->failure;
