@@ -100,7 +100,7 @@ static void end_if_there(mu_rank *rank)
 
 static void rest(mu_rank *rank)
 {
-    nanosleep(&(struct timespec){.tv_nsec = 10000000}, NULL);
+    nanosleep(&(struct timespec){.tv_nsec = 25000000}, NULL);
     rank->run.stalled = 0; /* a save during a pause costs no step anything */
 }
 

@@ -130,3 +130,12 @@ def test_the_benchmark_runs_on_one_card_and_on_all() -> None:
     command = [sys.executable, ROOT / "tests/bench/gpu.py", "1", "--build", BIN.parent, *small]
     output = subprocess.check_output([*command, "--peer-micro-batch-size", "0"], text=True)
     assert [line[:20].strip() for line in output.splitlines()] == ["muond, 1 GPU", "muond, 2 GPUs"]
+
+
+@pytest.mark.parametrize("listed, ranks", [(None, 4), ([1, 3], 2)])
+def test_a_node_daemon_runs_a_rank_per_card(
+    gpu_run: Runs, listed: list[int] | None, ranks: int
+) -> None:
+    run = gpu_run({"train.steps": 1, "cluster.gpus": listed})
+    assert run.start("--node").wait_until("finished")["ranks"] == ranks
+    assert "not all of those exist" in run.edit({"cluster.gpus": [0, 4]}).train("--node", expect=78)
