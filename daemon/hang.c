@@ -109,6 +109,7 @@ static survey read_notes(const mu_hang_watch *watch, note own)
     return all;
 }
 
+/* The notes stay: a rank that looks a moment later would otherwise think us frozen. */
 static _Noreturn void end_job(const mu_hang_watch *watch, const survey *all)
 {
     const mu_job *job = watch->job;
@@ -127,7 +128,6 @@ static _Noreturn void end_job(const mu_hang_watch *watch, const survey *all)
     if (job->comm->rank != all->first_alive)
         sleep(PARTING_SECONDS + (unsigned)(job->config.settings.train.hang_seconds / TICKS));
     mu_log(MU_LOG_ERROR, "%s", reason.text);
-    mu_fs_remove_tree(&mu_posix_fs, watch->notes.text, &(mu_error){0});
     _exit(exit_status);
 }
 
