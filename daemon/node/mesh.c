@@ -88,13 +88,21 @@ static json_t *parse(const char *text)
     return mu_json_parse(text, (int64_t)strlen(text), MU_FAILED, &(mu_error){0});
 }
 
+/* Of two nodes, the one whose name sorts later dials, even if their lists differ in order. */
+static bool dials(const mu_site *site, int from, int to)
+{
+    return strcmp(site->names[from].text, site->names[to].text) > 0;
+}
+
+/* If both ends accepted, a host without the key could dial two nodes and join them through itself.
+ */
 static void take_greeting(connection *c, const char *line)
 {
     const mu_site *site = c->mesh->site;
     json_t *greeting = parse(line);
     int node = mu_site_lookup(site, mu_json_get_text(greeting, "node"));
     json_decref(greeting);
-    if (node == MU_NOBODY || node == site->self || (c->dialled && node != c->node)) {
+    if (node == MU_NOBODY || (c->dialled ? node != c->node : !dials(site, node, site->self))) {
         drop(c, "something else answers at its address");
         return;
     }
@@ -222,12 +230,11 @@ static void on_lookup(uv_getaddrinfo_t *lookup, int status, struct addrinfo *fou
     release((uv_handle_t *)&mesh->listener);
 }
 
-/* Of two nodes, the one whose name sorts later dials, even if their lists differ in order. */
 static void look_for(mu_mesh *mesh, int node)
 {
     const mu_site *site = mesh->site;
     peer *p = &mesh->peers[node];
-    if (p->dialling || strcmp(site->names[site->self].text, site->names[node].text) <= 0)
+    if (p->dialling || !dials(site, site->self, node))
         return;
     p->lookup.data = mesh;
     p->dialling = uv_getaddrinfo(mesh->listener.loop, &p->lookup, on_lookup, site->names[node].text,

@@ -1,5 +1,6 @@
 """Three hosts under systemd, each started by itself."""
 
+import json
 import time
 
 import pytest
@@ -150,3 +151,16 @@ def test_a_wrong_key_version_or_config_starts_nothing(new_run, hosts):
     a.run("truncate", "--size", "-1", "/usr/bin/muond")
     a.systemctl("start")
     trains_on(c, a, b, c)
+
+
+def test_only_the_side_that_dials_is_accepted(new_run, network):
+    _, b = network.boot(2)
+    start([b], new_run(CLUSTER))
+
+    def answer_to(name):
+        """The line that follows b's greeting."""
+        talk = f'exec 3<>/dev/tcp/{b.address}/7746; echo "$0" >&3; head -n 2 <&3 | tail -n +2'
+        return b.run("bash", "-c", talk, json.dumps({"node": name, "nonce": "0"}))
+
+    assert [answer_to(name) for name in ADDRESSES[:2]] == ["", ""]
+    assert "hello" in answer_to(ADDRESSES[2])
