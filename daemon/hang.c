@@ -25,7 +25,9 @@ typedef struct {
 
 static int64_t count_write(const mu_fs *fs, int64_t result)
 {
-    ((mu_hang_watch *)fs)->writes++;
+    mu_hang_watch *watch = (mu_hang_watch *)fs;
+    watch->writes++;
+    watch->background_writes += gettid() != getpid();
     return result;
 }
 

@@ -17,6 +17,7 @@
 typedef struct {
     mu_fs fs; /* for the run to write through: what it completes is progress */
     atomic_int_least64_t votes, writes;
+    atomic_int_least64_t background_writes; /* those of a save's writer, without the metrics */
 
     const mu_job *job;
     json_t *names; /* of all ranks; NULL unless the thread runs */

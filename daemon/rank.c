@@ -34,14 +34,17 @@ static void end_because(mu_rank *rank, mu_event event, const char *text)
 /* Each field is a count over all ranks. */
 typedef struct {
     mu_pending pending;
-    int64_t signals, writers, save_due, out_of_time;
+    int64_t signals, writers, stuck_writers, save_due, out_of_time;
 } ballot;
 
 /* Agrees on stops and on the progress of a save. */
 static ballot vote(mu_rank *rank)
 {
-    ballot votes = {mu_control_pending(rank->control), mu_signal_received() != 0,
-                    mu_saver_working(&rank->run.trainer->saver), mu_saving_is_due(rank),
+    ballot votes = {mu_control_pending(rank->control),
+                    mu_signal_received() != 0,
+                    mu_saver_working(&rank->run.trainer->saver),
+                    mu_saving_is_stuck(rank),
+                    mu_saving_is_due(rank),
                     mu_deadline_is_near(&rank->deadline, rank->saving.seconds)};
     mu_comm_sum(rank->comm, &votes, sizeof votes);
     mu_hang_watch_vote(&rank->hang);
@@ -56,6 +59,8 @@ static ballot vote(mu_rank *rank)
         end_because(rank, MU_EVENT_INTERRUPT, "the deadline is near");
     if (votes.writers == 0)
         mu_saving_advance(rank);
+    else if (votes.stuck_writers) /* the votes stop, so the hang watch names the rank */
+        mu_saving_finish(rank);
     return votes;
 }
 

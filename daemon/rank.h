@@ -23,6 +23,8 @@ typedef struct {
     double saved_at;              /* the time of the newest checkpoint, by mu_wall_time(), or 0 */
     double seconds, stall;        /* of the latest save */
     mu_error failure;             /* of the latest save */
+    int64_t writes;               /* the writer's count at the latest vote */
+    double moved_at;              /* when it was last seen idle or getting on, by mu_now() */
 } mu_saving;
 
 typedef struct {

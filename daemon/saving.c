@@ -30,6 +30,16 @@ bool mu_saving_is_due(const mu_rank *rank)
            step_of(rank) > mu_max(rank->run.saved_step, 0);
 }
 
+bool mu_saving_is_stuck(mu_rank *rank)
+{
+    mu_saving *saving = &rank->saving;
+    int64_t writes = rank->hang.background_writes;
+    if (!mu_saver_working(saver_of(rank)) || writes != saving->writes || saving->moved_at == 0)
+        saving->moved_at = mu_now();
+    saving->writes = writes;
+    return mu_now() - saving->moved_at >= rank->job->config.settings.train.hang_seconds;
+}
+
 void mu_saving_request(mu_rank *rank, bool pin, int64_t ticket)
 {
     mu_saving *saving = &rank->saving;

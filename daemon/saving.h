@@ -1,6 +1,6 @@
 /*
  * When a rank saves. One save is under way at a time, and the requests that come meanwhile share
- * the next. All of this is collective, except mu_saving_is_due.
+ * the next. All of this is collective, except a rank's own votes.
  */
 #pragma once
 
@@ -11,6 +11,9 @@ void mu_saving_restart(mu_rank *rank);
 
 /* Whether this rank votes for a save by time. */
 bool mu_saving_is_due(const mu_rank *rank);
+
+/* Whether this rank's writer has done nothing for train.hang_seconds. Call it at every vote. */
+bool mu_saving_is_stuck(mu_rank *rank);
 
 /* `ticket` is that of our own client, or 0 on the other ranks. */
 void mu_saving_request(mu_rank *rank, bool pin, int64_t ticket);

@@ -7,7 +7,8 @@ import time
 
 import pytest
 from harness import ENDLESS, Connection, assert_same_run, wait_for
-from ranks import freeze
+from ranks import freeze, pid_of_rank
+from test_preemption import WATCHED, slow_syncs
 
 
 def steps_kept(run):
@@ -121,3 +122,16 @@ def test_repeated_signals_to_any_rank_stop_all_at_one_step(new_run):
     run.train("--until", step + 10)
     steady.train("--until", step + 10)
     assert_same_run(run, steady)
+
+
+@pytest.mark.parametrize("rank", [0, 1])  # rank 0 goes on writing the metrics
+def test_a_stuck_background_save_is_a_hang(new_run, rank):
+    run = new_run(WATCHED | {"checkpoint.background": True})
+    daemon = run.start(ranks=2)
+    path = daemon.wait_until("running")["socket"]
+    victim = pid_of_rank(daemon, rank)
+    with slow_syncs(victim, 1000), Connection(path) as client:
+        client.send("checkpoint")
+        wait_for(lambda: "the job has hung" in daemon.log, "the verdict")
+    blame = f"; rank {rank} (process {victim} on {os.uname().nodename}) is stuck\n"
+    assert blame in daemon.wait(75)
