@@ -91,19 +91,25 @@ static void on_outcome(mu_node *node, int other, json_t *message)
                          (int)mu_json_get_integer(message, "verdict"));
 }
 
+void mu_peers_refuse(mu_node *node, int leader, int64_t job, const char *reason)
+{
+    mu_mesh_send(node->mesh, mu_only(leader),
+                 json_pack("{ss sI so}", "kind", "refusal", "job", (json_int_t)job, "reason",
+                           mu_json_text(reason)));
+}
+
 static void on_launch(mu_node *node, int other, json_t *message)
 {
     mu_error error;
     if (!mu_launch_follow(node, other, message, &error))
-        mu_mesh_send(node->mesh, mu_only(other),
-                     json_pack("{ss sO so}", "kind", "refusal", "job",
-                               json_object_get(message, "job"), "reason",
-                               mu_json_text(error.text)));
+        mu_peers_refuse(node, other, mu_json_get_integer(message, "job"), error.text);
 }
 
+/* Once rank 0 answers, every orted has connected, and mpirun sees for itself when one ends. */
 static void on_refusal(mu_node *node, int other, json_t *message)
 {
-    if (mu_node_own(node)->leads && mu_json_get_integer(message, "job") == mu_node_own(node)->job)
+    if (mu_node_own(node)->leads && !node->launch.relay.reached &&
+        mu_json_get_integer(message, "job") == mu_node_own(node)->job)
         mu_launch_kill(node,
                        mu_text_of("node %s cannot start its ranks: %s", mu_node_name(node, other),
                                   mu_json_get_text(message, "reason"))

@@ -11,3 +11,6 @@ void mu_peers_announce_change(mu_node *node);
 
 /* After a reload. */
 void mu_peers_announce_config(mu_node *node);
+
+/* Tells the leader of `job` why this node has no ranks for it. */
+void mu_peers_refuse(mu_node *node, int leader, int64_t job, const char *reason);

@@ -4,6 +4,7 @@
 #include "daemon/log.h"
 #include "daemon/node/child.h"
 #include "daemon/node/launch.h"
+#include "daemon/node/peers.h"
 #include "daemon/orders.h"
 
 #include <math.h>
@@ -184,5 +185,8 @@ void mu_node_conclude(mu_node *node, int wait_status)
 {
     if (mu_node_own(node)->leads)
         judge(node, wait_status);
+    else if (wait_status != 0 && !node->launch.killed) /* mpirun may still be waiting for it */
+        mu_peers_refuse(node, node->launch.leader, mu_node_own(node)->job,
+                        mu_text_of("orted %s", mu_child_describe_end(wait_status).text).text);
     mu_launch_clear(node);
 }

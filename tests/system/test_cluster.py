@@ -164,3 +164,11 @@ def test_only_the_side_that_dials_is_accepted(new_run, network):
 
     assert [answer_to(name) for name in ADDRESSES[:2]] == ["", ""]
     assert "hello" in answer_to(ADDRESSES[2])
+
+
+def test_an_orted_that_dies_at_once_is_reported(new_run, network):
+    a, b = network.boot(2)
+    b.override("BindReadOnlyPaths=/usr/bin/false:/usr/bin/orted")
+    start([a, b], new_run(CLUSTER))
+    report = f"node {b.address} cannot start its ranks: orted exited with status 1; the next launch"
+    wait_for(lambda: report in a.journal(), "the report")
