@@ -30,6 +30,7 @@ typedef struct {
     mu_relay relay;
     int64_t saved_before; /* the step of the checkpoint that it started from */
     bool outdated;        /* by a reload */
+    mu_caller reviver;    /* whose rewind it was launched paused for, if anyone's */
 } mu_launch;
 
 typedef struct {

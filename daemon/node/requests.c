@@ -54,6 +54,19 @@ static void answer_with_status(mu_node *node, mu_caller caller)
     answer(node, caller, mu_view_status(node), &(mu_error){0});
 }
 
+/*
+ * A rewind may fail halfway, so the old verdict cannot just be put back. Without the pause, the
+ * ranks come to it again, as after a restart of the daemon.
+ */
+static void undo_revival(mu_node *node)
+{
+    mu_error error;
+    if (!mu_requests_keep_paused(node, false, &error))
+        mu_log(MU_LOG_WARNING, "%s", error.text);
+    if (mu_node_own(node)->leads)
+        mu_relay_call(&node->launch.relay, (mu_caller){node->site.self, 0, MU_METHOD_RESUME}, NULL);
+}
+
 void mu_requests_relayed(mu_node *node, mu_caller caller, json_t *result, const mu_error *error)
 {
     const char *state = mu_json_get_text(result, "state");
@@ -61,6 +74,9 @@ void mu_requests_relayed(mu_node *node, mu_caller caller, json_t *result, const 
     mu_error fault;
     if (!caller.ticket)
         return;
+    mu_caller reviver = node->launch.reviver;
+    if (!result && caller.node == reviver.node && caller.ticket == reviver.ticket)
+        undo_revival(node);
     if ((caller.method == MU_METHOD_RESUME || caller.method == MU_METHOD_PAUSE) &&
         (paused || running) && !mu_requests_keep_paused(node, paused, &fault))
         answer(node, caller, NULL, &fault);
@@ -81,14 +97,25 @@ static bool refuse(mu_node *node, mu_method method, mu_error *error)
 }
 
 /* A run that has ended is launched paused, for its ranks to rewind. */
-static bool revive(mu_node *node, mu_error *error)
+static bool revive(mu_node *node, mu_caller caller, mu_error *error)
 {
+    int verdict = node->verdict;
+    bool was_paused = mu_requests_paused(node);
     if (!mu_requests_keep_paused(node, true, error))
         return false;
     mu_log(MU_LOG_INFO, "reviving the run for a rewind");
     mu_node_try_afresh(node);
     mu_node_steer(node);
-    return true;
+    if (mu_node_own(node)->leads) {
+        if (!was_paused)
+            node->launch.reviver = caller;
+        return true;
+    }
+    refuse(node, caller.method, error); /* first, while the status says what a launch lacks */
+    node->verdict = verdict;
+    if (!was_paused)
+        undo_revival(node);
+    return false;
 }
 
 static bool resume_idle(mu_node *node, mu_error *error)
@@ -100,12 +127,13 @@ static bool resume_idle(mu_node *node, mu_error *error)
 }
 
 /* Does the daemon's own part. Without ranks, that must be all there is to do. */
-static bool prepare(mu_node *node, mu_method method, mu_params params, mu_error *error)
+static bool prepare(mu_node *node, mu_caller caller, mu_params params, mu_error *error)
 {
+    mu_method method = caller.method;
     bool ended = node->verdict != MU_NO_VERDICT;
     if (method == MU_METHOD_PAUSE)
         return ended || mu_requests_keep_paused(node, true, error);
-    if (params.from && ended && !node->leaving && !revive(node, error))
+    if (params.from && ended && !node->leaving && !revive(node, caller, error))
         return false;
     if (mu_node_own(node)->leads)
         return true;
@@ -116,7 +144,7 @@ static bool prepare(mu_node *node, mu_method method, mu_params params, mu_error 
 void mu_requests_serve(mu_node *node, mu_caller caller, json_t *params)
 {
     mu_error error;
-    if (!prepare(node, caller.method, mu_params_bind(caller.method, params), &error))
+    if (!prepare(node, caller, mu_params_bind(caller.method, params), &error))
         answer(node, caller, NULL, &error);
     else if (mu_node_own(node)->leads)
         mu_relay_call(&node->launch.relay, caller, json_incref(params));

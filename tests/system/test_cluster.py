@@ -108,6 +108,8 @@ def test_a_pause_and_the_end_outlast_the_leader(new_run, hosts):
     assert c.ctl("wait", "finished")["step"] == step + 5
     b.systemctl("stop")
     assert c.ctl("status")["state"] == "finished"
+    assert "1 more of the 2 nodes" in c.ctl("resume", "--from", "latest", expect=1)
+    assert c.ctl("status")["state"] == "finished" and not (run.dir / "paused").exists()
 
 
 def test_two_halves_never_both_write(new_run, hosts):

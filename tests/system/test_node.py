@@ -98,6 +98,23 @@ def test_a_diverged_run_stays_so_until_it_is_rewound(new_run):
     assert_undisturbed(run, new_run(ENDLESS))
 
 
+@pytest.mark.parametrize(
+    "keys, state",
+    [
+        ({}, "finished"),
+        ({"train.max_skipped": 3, "optimizer.adamw": {"lr": 1e3, "weight_decay": 1e3}}, "failed"),
+    ],
+)
+def test_a_refused_rewind_leaves_the_run_ended(new_run, keys, state):
+    run = new_run(keys)
+    daemon = run.start("--node")
+    ended = daemon.wait_until(state)
+    assert "absent" in run.ctl("resume", "--from", "absent", expect=1)
+    assert not (run.dir / "paused").exists()
+    again = daemon.wait_until(state)
+    assert (again["step"], again.get("reason")) == (ended["step"], ended.get("reason"))
+
+
 def test_a_lone_frozen_rank_is_replaced(new_run):
     run = new_run(ENDLESS | {"train.hang_seconds": 1})
     daemon = run.start("--node")
