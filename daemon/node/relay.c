@@ -8,6 +8,9 @@
 
 enum { CALL_ID = 1, STATUS_ID };
 
+/* Clients that vanish leave their calls behind, however long the rank takes to answer. */
+enum { MOST_CALLS = 256 };
+
 typedef struct mu_relayed {
     mu_relay *relay;
     TAILQ_ENTRY(mu_relayed) link;
@@ -44,6 +47,7 @@ static void finish(relayed *call)
     mu_error_set(&error, MU_INTERRUPTED, "the ranks ended before they answered; try again");
     json_t *result = call->reply ? mu_message_outcome(call->reply, &error) : NULL;
     TAILQ_REMOVE(&relay->calls, call, link);
+    relay->call_count--;
     mu_wire_close(call->wire);
     relay->handlers->answer(relay->context, call->caller, result, &error);
     json_decref(result);
@@ -79,6 +83,12 @@ static void send_waiting(mu_relay *relay)
     }
 }
 
+bool mu_relay_check_room(const mu_relay *relay, mu_error *error)
+{
+    return relay->call_count < MOST_CALLS ||
+           mu_fail(error, MU_BUSY, "%d commands are waiting already; try again later", MOST_CALLS);
+}
+
 void mu_relay_call(mu_relay *relay, mu_caller caller, json_t *params)
 {
     mu_error error;
@@ -90,6 +100,7 @@ void mu_relay_call(mu_relay *relay, mu_caller caller, json_t *params)
     }
     *call = (relayed){relay, .caller = caller, .params = params};
     TAILQ_INSERT_TAIL(&relay->calls, call, link);
+    relay->call_count++;
     send_waiting(relay);
 }
 

@@ -34,6 +34,7 @@ typedef struct {
     int64_t silence; /* ticks since the rank last answered, or since its launch */
     double newest;   /* the time of the latest status */
     TAILQ_HEAD(, mu_relayed) calls;
+    int call_count;
 } mu_relay;
 
 void mu_relay_open(mu_relay *relay, uv_loop_t *loop, const char *path,
@@ -44,6 +45,9 @@ void mu_relay_close(mu_relay *relay);
 
 /* Looks for the rank, or asks for its status. */
 void mu_relay_tick(mu_relay *relay);
+
+/* Fails with MU_BUSY if a client's call must be turned away. The daemon's own always fit. */
+bool mu_relay_check_room(const mu_relay *relay, mu_error *error);
 
 /* Takes over `params`, which may be NULL. The call waits until the rank is reached. */
 void mu_relay_call(mu_relay *relay, mu_caller caller, json_t *params);

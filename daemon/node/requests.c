@@ -144,7 +144,8 @@ static bool prepare(mu_node *node, mu_caller caller, mu_params params, mu_error 
 void mu_requests_serve(mu_node *node, mu_caller caller, json_t *params)
 {
     mu_error error;
-    if (!prepare(node, caller, mu_params_bind(caller.method, params), &error))
+    if (!mu_relay_check_room(&node->launch.relay, &error) ||
+        !prepare(node, caller, mu_params_bind(caller.method, params), &error))
         answer(node, caller, NULL, &error);
     else if (mu_node_own(node)->leads)
         mu_relay_call(&node->launch.relay, caller, json_incref(params));

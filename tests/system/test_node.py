@@ -125,6 +125,28 @@ def test_a_lone_frozen_rank_is_replaced(new_run):
     daemon.wait_until("running")
 
 
+def test_commands_for_a_silent_rank_are_bounded_but_a_stop_is_not(new_run):
+    run = new_run(ENDLESS)
+    daemon = run.start("--node")
+    path = daemon.wait_until("running", step=1)["socket"]
+    rank = rank_of(daemon)
+    os.kill(rank, signal.SIGSTOP)
+    for _ in range(256):
+        with Connection(path) as client:
+            client.call("status")
+            client.send("checkpoint")
+    with Connection(path) as client:
+        client.call("status")
+        client.send("pause")
+        assert client.receive()["error"]["data"]["kind"] == "busy"
+    assert not (run.dir / "paused").exists()
+    daemon.process.terminate()
+    wait_for(lambda: "the ranks save and end" in daemon.log, "the stop")
+    os.kill(rank, signal.SIGCONT)
+    daemon.wait(75)
+    assert run.checkpoint().manifest["step"] >= 1
+
+
 def test_no_rank_outlives_the_daemon(new_run):
     run = new_run(ENDLESS | {"cluster.ranks_per_node": 2})
     daemon = run.start("--node")
