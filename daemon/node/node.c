@@ -69,7 +69,7 @@ static void on_tick(uv_timer_t *tick)
         mu_relay_tick(&node->launch.relay);
     mu_peers_announce(node);
     mu_view_refresh(node);
-    /* A save that stalls is ended as a hang, so one that is still there is making progress. */
+    /* We do not see a save's progress. One that stalls is ended as a hang, which bounds this. */
     mu_notify(node->leaving ? "WATCHDOG=1\nSTOPPING=1\nEXTEND_TIMEOUT_USEC=30000000"
                             : "WATCHDOG=1");
 }
