@@ -89,26 +89,40 @@ static note read_note(const mu_hang_watch *watch, int rank)
 
 typedef struct {
     int64_t working; /* over all ranks */
-    int first_alive, suspects;
+    int suspects;
     mu_path blame;
 } survey;
 
 static survey read_notes(const mu_hang_watch *watch, note own)
 {
     const mu_comm *comm = watch->job->comm;
-    survey all = {.first_alive = comm->rank};
+    survey all = {0};
     for (int rank = 0; rank < comm->ranks; rank++) {
         note found = rank == comm->rank ? own : read_note(watch, rank);
         bool frozen = found.ticks + STALE_AFTER < own.ticks;
         all.working += found.working;
-        if (!frozen && rank < all.first_alive)
-            all.first_alive = rank;
         if ((frozen || !found.waiting) && all.suspects++ < MOST_NAMED)
             all.blame = mu_path_of("%s; %s is %s", all.blame.text,
                                    json_string_value(json_array_get(watch->names, (size_t)rank)),
                                    frozen ? "frozen or cut off" : "stuck");
     }
     return all;
+}
+
+/* If the run's file system is what hangs, it hangs this thread too; then SIGALRM ends the rank. */
+static void limit_wait(const mu_hang_watch *watch)
+{
+    alarm((unsigned)ceil(watch->job->config.settings.train.hang_seconds) + PARTING_SECONDS);
+}
+
+/* Only the first verdict is told: a later one would also blame the ranks that have given up. */
+static bool is_first_verdict(const mu_hang_watch *watch)
+{
+    limit_wait(watch);
+    bool first =
+        mkdir(mu_path_from(watch->notes.text, "verdict").text, 0777) == 0 || errno != EEXIST;
+    alarm(0);
+    return first;
 }
 
 /* The notes stay: a rank that looks a moment later would otherwise think us frozen. */
@@ -127,9 +141,10 @@ static _Noreturn void end_job(const mu_hang_watch *watch, const survey *all)
             job->options->socket,
             json_pack("{ss so}", "state", "failed", "reason", mu_json_text(reason.text)),
             exit_status);
-    if (job->comm->rank != all->first_alive)
-        sleep(PARTING_SECONDS + (unsigned)(job->config.settings.train.hang_seconds / TICKS));
-    mu_log(MU_LOG_ERROR, "%s", reason.text);
+    if (is_first_verdict(watch))
+        mu_log(MU_LOG_ERROR, "%s", reason.text);
+    else
+        sleep(PARTING_SECONDS);
     _exit(exit_status);
 }
 
@@ -147,10 +162,9 @@ static bool sleep_a_tick(mu_hang_watch *watch)
     return open;
 }
 
-/* If the run's file system is what hangs, it hangs this thread too; then SIGALRM ends the rank. */
 static survey confer(const mu_hang_watch *watch, note own)
 {
-    alarm((unsigned)ceil(watch->job->config.settings.train.hang_seconds) + PARTING_SECONDS);
+    limit_wait(watch);
     write_note(watch, own);
     survey all = read_notes(watch, own);
     alarm(0);
