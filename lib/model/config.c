@@ -133,6 +133,35 @@ static bool lift_rope(json_t *flat, const char *name, mu_error *error)
     return true;
 }
 
+static json_t *rope_setting(const json_t *rope, const char *name)
+{
+    json_t *value = json_object_get(rope, name);
+    return value || strcmp(name, "rope_type") != 0 ? value : json_object_get(rope, "type");
+}
+
+static bool same_value(const json_t *a, const json_t *b)
+{
+    return json_is_number(a) && json_is_number(b) ? json_number_value(a) == json_number_value(b)
+                                                  : json_equal(a, b);
+}
+
+/* Otherwise the form that is lifted last would win in silence. */
+static bool refuse_two_ropes(json_t *given, mu_error *error)
+{
+    json_t *scaling = json_object_get(given, "rope_scaling"), *value;
+    const char *key;
+    json_object_foreach (scaling, key, value) {
+        const char *name = strcmp(key, "type") == 0 ? "rope_type" : key;
+        json_t *other = rope_setting(json_object_get(given, "rope_parameters"), name);
+        if (other && !same_value(value, other))
+            return mu_fail(error, MU_CONFIG,
+                           "%s is %s in model.rope_scaling, but %s in model.rope_parameters; give "
+                           "RoPE's settings in only one of them",
+                           name, mu_json_show(value).text, mu_json_show(other).text);
+    }
+    return true;
+}
+
 /* Every key in there is mathematics, so none may go unread. */
 static bool refuse_unknown_rope(json_t *given, const char *name, mu_error *error)
 {
@@ -177,8 +206,9 @@ json_t *mu_model_config_canonical(json_t *given, mu_error *error)
 {
     json_t *canonical = NULL;
     json_t *flat = json_copy(given);
-    if (lift_rope(flat, "rope_scaling", error) && lift_rope(flat, "rope_parameters", error) &&
-        refuse_typos(flat, error) && refuse_unsupported(flat, error))
+    if (refuse_two_ropes(given, error) && lift_rope(flat, "rope_scaling", error) &&
+        lift_rope(flat, "rope_parameters", error) && refuse_typos(flat, error) &&
+        refuse_unsupported(flat, error))
         canonical = mu_keys_complete(mu_model_keys, "model.", flat, NULL, error);
     json_decref(flat);
     if (canonical && !(refuse_unknown_rope(given, "rope_scaling", error) &&

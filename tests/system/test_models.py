@@ -58,6 +58,12 @@ def test_the_config_of_transformers_4_is_the_same_model(new_run):
     assert_same_run(old, new)
 
 
+def test_both_forms_of_rope_may_say_the_same(new_run):
+    run = tune(new_run, "llama")
+    edit_config(folder_of(run), rope_scaling={"type": "llama3", "factor": 8})
+    run.train("--check")
+
+
 def test_keys_beside_from_replace_the_folders(new_run):
     run = tune(new_run, "llama", {"model.rope_theta": 500, "model.attention_dropout": 0})
     edit_config(folder_of(run), attention_dropout=0.1)
@@ -72,6 +78,9 @@ def test_keys_beside_from_replace_the_folders(new_run):
         ("llama", {"model_type": "gemma"}, 78, "model.model_type must be"),
         ("llama", {"rope_parameters": {"rope_type": "yarn", "beta_fast": 32}}, 78, '"yarn"'),
         ("llama", {"rope_parameters": {"mrope_section": [2, 2]}}, 78, "mrope_section"),
+        ("qwen2", {"rope_scaling": {"type": "yarn"}}, 78, '"yarn" in model.rope_scaling, but'),
+        ("qwen3", {"rope_scaling": {"rope_type": "linear"}}, 78, '"default" in model.rope_param'),
+        ("llama", {"rope_scaling": {"type": "llama3", "factor": 32}}, 78, "factor is 32 in"),
         ("llama", {"hidden_act": "gelu"}, 78, 'model.hidden_act is "gelu"'),
         ("llama", {"sliding_window": 16}, 78, "model.sliding_window is 16"),
         ("qwen2", {"use_sliding_window": True}, 78, "model.use_sliding_window"),
