@@ -99,6 +99,13 @@ static bool refuse_unsupported(json_t *given, mu_error *error)
     return true;
 }
 
+/* Returns whether `known` is the word itself. */
+static bool consider(mu_suggestion *suggestion, const char *known)
+{
+    mu_suggestion_consider(suggestion, known);
+    return strcmp(suggestion->word, known) == 0;
+}
+
 /* A config.json has many keys for other tools, so only a near miss of one of ours is an error. */
 static bool refuse_typos(json_t *given, mu_error *error)
 {
@@ -106,10 +113,14 @@ static bool refuse_typos(json_t *given, mu_error *error)
     json_t *value;
     json_object_foreach (given, name, value) {
         mu_suggestion suggestion = {.word = name};
+        bool known = consider(&suggestion, "rope_scaling");
+        known |= consider(&suggestion, "rope_parameters");
         for (const mu_key *key = mu_model_keys; key->name; key++)
-            mu_suggestion_consider(&suggestion, key->name);
+            known |= consider(&suggestion, key->name);
+        for (int i = 0; i < MU_COUNT(unsupported); i++)
+            known |= consider(&suggestion, unsupported[i].name);
         mu_suggestion_consider(&suggestion, "from");
-        if (suggestion.hint.text[0] && !mu_keys_find(mu_model_keys, name))
+        if (suggestion.hint.text[0] && !known)
             return mu_fail(error, MU_CONFIG, "unknown key \"model.%s\"%s", name,
                            suggestion.hint.text);
     }

@@ -83,6 +83,10 @@ def test_keys_beside_from_replace_the_folders(new_run):
         ("llama", {"rope_scaling": {"type": "llama3", "factor": 32}}, 78, "factor is 32 in"),
         ("llama", {"hidden_act": "gelu"}, 78, 'model.hidden_act is "gelu"'),
         ("llama", {"sliding_window": 16}, 78, "model.sliding_window is 16"),
+        ("llama", {"rope_scalling": {"type": "yarn"}}, 78, 'did you mean "rope_scaling"'),
+        ("llama", {"rope_parameter": {}}, 78, 'did you mean "rope_parameters"'),
+        ("llama", {"mlp_bais": True}, 78, 'did you mean "mlp_bias"'),
+        ("llama", {"MLP_bias": True}, 78, 'did you mean "mlp_bias"'),
         ("qwen2", {"use_sliding_window": True}, 78, "model.use_sliding_window"),
         ("qwen2", {"tie_word_embeddings": False}, 65, "lacks lm_head.weight"),
         ("llama", {"tie_word_embeddings": True}, 65, "an lm_head.weight of its own"),
@@ -95,6 +99,15 @@ def test_a_model_that_does_not_fit_is_refused(new_run, family, changes, status, 
     edit_config(folder_of(run), **changes)
     assert words in run.train(expect=status)
     assert not run.dir.exists()
+
+
+def test_the_keys_of_published_configs_are_no_typos(new_run):
+    run = tune(new_run, "qwen2")
+    llama = {"_name_or_path": "a", "mlp_bias": False, "pretraining_tp": 1, "torch_dtype": "float16"}
+    smol = {"is_llama_config": True, "rope_interleaved": False, "transformers.js_config": {}}
+    qwen = {"sliding_window": 32768, "rope_scaling": None, "use_mrope": False}
+    edit_config(folder_of(run), **llama, **smol, **qwen)
+    run.train("--check")
 
 
 def test_missing_parts_are_named(new_run):
