@@ -132,9 +132,13 @@ class Reader:
 
     def _pieces(self, path: Path, file: io.BufferedReader) -> Iterator[Piece]:
         head = file.peek(HEAD_BYTES)
+        if head.startswith(b"version https://git-lfs."):
+            raise Error("this is a Git LFS pointer; fetch it with git lfs pull")
         if self.format == "parquet" or (not self.format and head.startswith(b"PAR1\x15")):
             yield from self._parquet(file)
             return
+        if not self.format and path.suffix.lower() == ".parquet":
+            raise Error("this does not begin as Parquet does; fetch it again, or give --format")
         for signature, decompress in DECOMPRESSORS.items():
             if re.match(signature, head):
                 file = io.BufferedReader(cast(io.RawIOBase, decompress(file)))

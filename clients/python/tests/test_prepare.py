@@ -92,6 +92,7 @@ def test_a_folder_is_read_in_order_without_hidden_files(prepare, tmp_path):
     assert bytes(read_shards(tmp_path / "out", "train")) == b"a.txt\0b/1\0c.md\0"
 
 
+POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n"
 BAD = {
     "a.jsonl": (b'{"text": "a"}\n{"text": "b"\n', "a.jsonl: line 2, column 13 is not valid JSON"),
     "b.jsonl": (b'{"body": "a"}\n', 'line 1 has no "text", only "body"; choose one with --field'),
@@ -105,6 +106,10 @@ BAD = {
     "j.bin": (bytes(100), "this is not text"),
     "k.txt": (b"", "no text to train on"),
     "l.txt": (None, "l.txt is missing"),
+    "m.txt": (POINTER, "m.txt: this is a Git LFS pointer"),
+    "n.parquet": (POINTER, "git lfs pull"),
+    "o.jsonl.zst": (POINTER, "git lfs pull"),
+    "p.parquet": (b"Entry not found", "does not begin as Parquet does"),
 }
 
 
