@@ -59,7 +59,7 @@ def as_pytorch(checkpoint, named=True, momentum_factor=1):
         options |= {"param_names": group["params"]} if named else {}
         optimizers.append({"state": states, "param_groups": [options]})
     model = {f"_orig_mod.{name}": tensor(name) for name in order}
-    model["_orig_mod.lm_head.weight"] = tensor("model.embed_tokens.weight")
+    model.setdefault("_orig_mod.lm_head.weight", tensor("model.embed_tokens.weight"))
     return {"model": model, "optimizers": optimizers}
 
 
@@ -97,6 +97,15 @@ def test_what_cannot_be_imported_is_named(new_run, tmp_path):
     refused(lambda t, m, a: t.pop("optimizers"), "use model.from")
     broken = Tensor((257, 18), lambda: np.full((257, 18), np.nan))
     refused(lambda t, m, a: a["state"][0].update(exp_avg=broken), "exp_avg has values that")
+
+
+def test_an_untied_head_is_told_from_the_embedding_only_by_name(new_run, tmp_path):
+    run = new_run({"model.tie_word_embeddings": False})
+    run.train("--until", 1)
+    saved = run.checkpoint()
+    with pytest.raises(Error, match="param_names"):
+        import_run(as_pytorch(saved, named=False), tmp_path / "imported", Choices(11), print)
+    import_run(as_pytorch(saved), tmp_path / "imported", Choices(11), print)
 
 
 @needs_pytorch

@@ -88,12 +88,13 @@ def shape_of(state: dict[str, Any]) -> tuple[int, ...]:
 def names_by_order(group: Group, free: dict[str, Tensor]) -> list[str]:
     """Name a group's parameters among those that are `free`, if shapes and order leave one way.
 
-    The group must have all the parameters of each of its shapes, in the model's order.
+    The group must have all the parameters of each of its shapes, in the model's order. Scripts
+    list the embedding and an untied head in either order, so those two are never guessed.
     """
     shapes = [shape_of(state) for state in group.states]
     counts = Counter(shapes)
     names = [name for name, tensor in free.items() if tensor.shape in counts]
-    if [free[name].shape for name in names] != shapes:
+    if [free[name].shape for name in names] != shapes or {EMBEDDING, HEAD} <= set(names):
         raise Error(
             f"{group.place} has numbers for its parameters, and their shapes do not tell which "
             'is which; add their names to the saved group, as the list "param_names"'
