@@ -92,16 +92,19 @@ int64_t mu_data_size(const mu_data *data)
     return samples;
 }
 
-bool mu_data_has_text(const mu_data *data)
+mu_data_content mu_data_survey(const mu_data *data)
 {
+    mu_data_content content = {.reads_only_text = true};
     for (int i = 0; i < data->mixture.count; i++) {
         const mu_stream *stream = &data->sources[i].stream;
         for (int64_t file = 0; file < stream->file_count; file++) {
-            if (stream->files[file].format.text)
-                return true;
+            bool text = stream->files[file].format.text;
+            content.has_text |= text;
+            content.has_tokens |= !text;
+            content.reads_only_text &= text || data->mixture.shares[i] == 0;
         }
     }
-    return false;
+    return content;
 }
 
 /* Checkpoints depend on this order, under their `order_version`. */

@@ -33,8 +33,13 @@ void mu_data_close(mu_data *data);
 /* How many different samples there are. */
 int64_t mu_data_size(const mu_data *data);
 
-/* Whether any file is text, whose tokens are its bytes. */
-bool mu_data_has_text(const mu_data *data);
+/* A file is either text, whose tokens are its bytes, or a file of tokens. */
+typedef struct {
+    bool has_text, has_tokens; /* among all files */
+    bool reads_only_text;      /* among the files of sources that have a weight */
+} mu_data_content;
+
+mu_data_content mu_data_survey(const mu_data *data);
 
 /* Fills `tokens` and `targets`, both [positions.count, seq_len]. */
 bool mu_data_read(mu_data *data, mu_range positions, int32_t *tokens, int32_t *targets,

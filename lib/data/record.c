@@ -28,7 +28,7 @@ json_t *mu_data_record(const mu_data *data, int64_t samples)
     json_t *record = json_pack("{sI si si ss}", "samples", (json_int_t)samples, "order_version",
                                ORDER_VERSION, "fingerprint_version", FINGERPRINT_VERSION,
                                "fingerprint", fingerprint_of(data).text);
-    if (mu_data_has_text(data))
+    if (mu_data_survey(data).reads_only_text)
         json_object_set_new(record, "text", json_true());
     if (mixture->count == 1)
         return record;

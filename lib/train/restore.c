@@ -84,18 +84,11 @@ static bool restore(mu_run *run, const char *path, bool rehearsal, mu_error *err
 
 static bool check_model_folder(const mu_run *run, mu_plan *plan, mu_error *error)
 {
-    enum { BYTES_AND_SPECIAL_TOKENS = 512 };
     const mu_config *config = run->setup.config;
     const char *folder = config->model_folder.text;
     if (!folder[0])
         return true;
     mu_plan_note(plan, "the weights come from %s", folder);
-    if (mu_data_has_text(run->train) && mu_tokenizer_exists(folder) &&
-        config->model.vocab_size > BYTES_AND_SPECIAL_TOKENS)
-        mu_plan_warn(plan,
-                     "data.train has text, which is read as bytes and not as this model's tokens; "
-                     "turn it into those with: muontool prepare --tokenizer '%s' --out FOLDER FILE",
-                     folder);
     return mu_hub_check(folder, &config->layout, error) || mu_fail_within(error, "model.from");
 }
 
@@ -206,11 +199,34 @@ static bool has_checkpoints(const json_t *found)
     return mu_json_get_integer(found, "sequence") >= 0;
 }
 
+static void warn_of_text(const mu_run *run)
+{
+    enum { BYTES_AND_SPECIAL_TOKENS = 512 };
+    const mu_config *config = run->setup.config;
+    const char *folder = config->model_folder.text;
+    if (config->model.vocab_size <= BYTES_AND_SPECIAL_TOKENS)
+        return;
+    mu_data_content train = mu_data_survey(run->train);
+    mu_data_content val = run->val ? mu_data_survey(run->val) : (mu_data_content){0};
+    if (!train.has_text && !val.has_text)
+        return;
+    bool has_tokenizer = folder[0] && mu_tokenizer_exists(folder);
+    const char *subject = val.has_text ? "data.train and data.val have" : "data.train has";
+    if (has_tokenizer || train.has_tokens || val.has_tokens)
+        mu_plan_warn(&run->trainer->plan,
+                     "%s text, which is read as bytes and not as this model's tokens; turn it into "
+                     "those with: muontool prepare --tokenizer '%s' --out FOLDER FILE",
+                     train.has_text ? subject : "data.val has", has_tokenizer ? folder : "NAME");
+}
+
 static bool find_state(mu_run *run, const json_t *found, bool rehearsal, mu_error *error)
 {
-    return has_checkpoints(found)
-               ? restore_newest(run, json_object_get(found, "names"), rehearsal, error)
-               : start_afresh(run, rehearsal, error);
+    bool ok = has_checkpoints(found)
+                  ? restore_newest(run, json_object_get(found, "names"), rehearsal, error)
+                  : start_afresh(run, rehearsal, error);
+    if (ok)
+        warn_of_text(run);
+    return ok;
 }
 
 /* A run that is killed before its first checkpoint must find the same defaults on another size. */

@@ -170,6 +170,37 @@ def test_a_model_of_other_tokens_needs_its_tokenizer(new_run):
     assert (export(run, "--tokenizer", moved) / "vocab.json").exists()
 
 
+def weighted(text, tokens):
+    return [{"files": ["train.txt"], "weight": text}, {"files": ["tokens.npy"], "weight": tokens}]
+
+
+@pytest.mark.parametrize(
+    ("train", "val", "byte_level", "warning"),
+    [
+        (["train.txt"], ["val.txt"], True, None),
+        (["tokens.npy"], ["tokens.npy"], False, None),
+        (["tokens.npy"], ["val.txt"], False, "data.val has text"),
+        (["tokens.npy", "train.txt"], None, False, "data.train has text"),
+        (weighted(0, 1), None, False, "data.train has text"),
+        (weighted(1, 0), ["val.txt"], True, "data.train and data.val have text"),
+    ],
+)
+def test_text_among_tokens_is_pointed_out(new_run, train, val, byte_level, warning):
+    run = new_run({"model.vocab_size": 513, "data.train": train, "data.val": val})
+    np.save(run.folder / "tokens.npy", np.arange(513))
+    for step in (1, 2):  # a new run, and a restored one
+        log = run.train("--until", step)
+        assert warning in log if warning else "read as bytes" not in log
+    assert (export(run) / "tokenizer.json").exists() == byte_level
+
+
+def test_text_for_a_model_with_a_tokenizer_is_pointed_out(new_run):
+    base = new_run({"model.vocab_size": 513})
+    base.train("--until", 0)
+    folder = export(base)
+    assert f"muontool prepare --tokenizer '{folder}'" in tune(new_run, folder).train("--until", 0)
+
+
 @pytest.mark.parametrize("tied", [True, False])
 def test_a_sample_continues_what_the_model_learnt(new_run, tied):
     keys = {"data.train": ["verse.txt"], "train.steps": 150, "optimizer.adamw.lr": 0.05}

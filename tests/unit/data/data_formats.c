@@ -53,7 +53,7 @@ static void assert_same_as_text(const char *name, const char *token_dtype)
         assert_int_equal(targets[i], FIRST + i + 1);
     }
     assert_string_equal(fingerprint(data).text, fingerprint(text).text);
-    assert_true(mu_data_has_text(text) && !mu_data_has_text(data));
+    assert_true(mu_data_survey(text).has_text && !mu_data_survey(data).has_text);
     mu_data_close(data);
     mu_data_close(text);
 }
