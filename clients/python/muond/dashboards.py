@@ -1,6 +1,8 @@
 """Sends a run's metrics to TensorBoard or Weights & Biases, as one curve across restores."""
 
+import hashlib
 import json
+import os
 import time
 import uuid
 from collections.abc import Sequence
@@ -50,7 +52,7 @@ class TensorBoard:
 
 
 class WeightsAndBiases:
-    """W&B cannot take a point back, so a journal in RUN_DIR/wandb records what it has.
+    """W&B cannot take a point back, so a journal beside its files records what it has.
 
     A restore repeats its steps bit for bit, and they are not sent again. If a repeated step has
     another loss, the run has changed its course, and a new W&B run in the group gets all of it.
@@ -59,8 +61,12 @@ class WeightsAndBiases:
     def __init__(self, run_dir: Path, project: str) -> None:
         self.wandb = require("wandb", "wandb")
         self.run_dir, self.project = run_dir.resolve(), project
-        self.journal = self.run_dir / "wandb" / f"sent-{project.replace('/', '-')}.jsonl"
-        self.journal.parent.mkdir(exist_ok=True)
+        self.folder = Path(os.environ.get("WANDB_DIR") or run_dir).resolve()
+        label = project.replace("/", "-")
+        if self.folder != self.run_dir:  # other runs may share it
+            label += "-" + hashlib.sha256(bytes(self.run_dir)).hexdigest()[:16]
+        self.journal = self.folder / "wandb" / f"sent-{label}.jsonl"
+        self.journal.parent.mkdir(parents=True, exist_ok=True)
         self.run: Any = None
         self._open()
 
@@ -75,7 +81,7 @@ class WeightsAndBiases:
         self.file = self.journal.open("a")
         name = self.run_dir.name
         self.run = self.wandb.init(
-            project=self.project, dir=self.run_dir, id=run_id, name=name, group=name, resume="allow"
+            project=self.project, dir=self.folder, id=run_id, name=name, group=name, resume="allow"
         )
         self.run.define_metric("*", step_metric="step")
 

@@ -42,6 +42,7 @@ class Metrics:
 def metrics(tmp_path, monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    monkeypatch.delenv("WANDB_DIR", raising=False)
     for name in ("CONFIG", "CACHE", "DATA"):
         monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / "home"))
     metrics = Metrics(tmp_path)
@@ -122,6 +123,17 @@ def test_wandb_has_each_step_once(metrics, tmp_path):
     metrics.replace(lines(5, 4, 8))
     assert main(command) == 0
     assert wandb_curves(tmp_path, "loss") == [first, [(1, 5), (2, 4), (3, 8)]]
+
+
+def test_runs_share_wandb_dir_and_are_left_untouched(metrics, tmp_path, monkeypatch):
+    monkeypatch.setenv("WANDB_DIR", str(tmp_path / "mine"))
+    for owner, losses in (("a", (5, 4)), ("b", (5, 4, 3)), ("a", (5, 4))):
+        run_dir = tmp_path / owner / "run"
+        run_dir.mkdir(parents=True, exist_ok=True)
+        (run_dir / "metrics.jsonl").write_text(lines(*losses))
+        assert main(["follow", str(run_dir), "--wandb", "test", "--once"]) == 0
+        assert [path.name for path in run_dir.iterdir()] == ["metrics.jsonl"]
+    assert wandb_curves(tmp_path / "mine", "loss") == [[(1, 5), (2, 4)], [(1, 5), (2, 4), (3, 3)]]
 
 
 def test_bad_input_is_named(metrics, tmp_path, capsys):
