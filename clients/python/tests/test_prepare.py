@@ -144,6 +144,11 @@ def test_validation_takes_the_end_of_a_long_document(prepare, tmp_path):
     assert bytes(read_shards(tmp_path / "out", "val")) == text[30000:] + b"\0"
 
 
+def test_the_least_text_of_the_fine_tuning_recipe_fills_a_sample(prepare, tmp_path):
+    assert prepare("a.txt", b"x" * 26000, "--val-fraction", "0.01") == 0
+    assert len(read_shards(tmp_path / "out", "val")) > 256
+
+
 def test_a_large_vocabulary_gets_wide_tokens(tmp_path):
     writer = ShardWriter(tmp_path, "train", 2**16 + 1, shard_tokens=3)
     for tokens in ([1, 2**16], [3, 4]):
