@@ -15,6 +15,9 @@ install(FILES ${units}/muond.json DESTINATION /etc/muond COMPONENT debian EXCLUD
 
 install(FILES ${source}/README.md TYPE DOC)
 install(DIRECTORY ${source}/docs ${source}/examples TYPE DOC)
+# The manual links to these.
+install(FILES ${source}/clients/python/README.md DESTINATION ${CMAKE_INSTALL_DOCDIR}/clients/python)
+install(FILES ${source}/proto/protocol.schema.json DESTINATION ${CMAKE_INSTALL_DOCDIR}/proto)
 foreach(program muond muonctl)
   install(FILES completion/muond.bash DESTINATION share/bash-completion/completions RENAME ${program})
 endforeach()

@@ -49,6 +49,14 @@ def test_an_ordinary_user_trains(prefix: Path) -> None:
     assert json.loads(status.read_text())["step"] == 3 and status.stat().st_uid != 0
 
 
+def test_the_manual_has_what_it_links_to(prefix: Path) -> None:
+    pages = list((prefix / "share/doc/muond/docs").glob("*.md"))
+    assert pages
+    for page in pages:
+        for path in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
+            assert (page.parent / path).exists(), f"{page.name}: {path}"
+
+
 def test_the_version_names_back_ends_and_libraries() -> None:
     text = muond("--version").stdout
     assert re.match(r"muond \d+\.\d+\.\d+\+[0-9a-f]{8}\n", text)
