@@ -25,6 +25,9 @@ typedef struct {
     /*
      * An exchange is its `post`s, then `start`, then `wait`. It comes after the work that was
      * queued on the device before `start`, and before that which is queued after `wait`.
+     *
+     * On a GPU, a channel's next exchange may start before that `wait`. It comes after the first,
+     * so it may send what that receives, and one `wait` covers both. In host memory it may not.
      */
     void (*post)(mu_comm *comm, mu_channel channel, mu_transfer transfer);
     void (*start)(mu_comm *comm, mu_channel channel);

@@ -38,7 +38,10 @@ struct mu_link_ops {
                  mu_link_alarm alarm, mu_error *error);
     void (*leave)(mu_device *device);
 
-    /* The transfers follow the work queued before `start`, and precede that queued after `wait`. */
+    /*
+     * The transfers follow the work queued before `start` and the channel's earlier transfers, and
+     * precede the work queued after the channel's next `wait`.
+     */
     void (*start)(mu_device *device, mu_channel channel, const mu_transfer *transfers, int count);
     void (*wait)(mu_device *device, mu_channel channel);
 };

@@ -85,20 +85,25 @@ static mu_team team_of(const mu_sharding *sharding)
     return mu_team_of(sharding->comm->rank, sharding->comm->ranks, sharding->team);
 }
 
+/* The second hop. Rows that we hold and a mate serves come back with the bits they left with. */
+static void share_with_mates(const mu_weights *weights, int unit)
+{
+    mu_team team = team_of(weights->sharding);
+    mu_range part = {team.served.first, team.served.count};
+    if (team.mates.count > 1)
+        spread(weights, unit, (spreading){team.mates, team.mates, part, {0, part.count}});
+}
+
 static void await_arrival(mu_weights *weights)
 {
     if (weights->arriving == MU_NO_UNIT)
         return;
     mu_comm *comm = weights->sharding->comm;
-    mu_team team = team_of(weights->sharding);
-    comm->ops->wait(comm, MU_CHANNEL_WEIGHTS);
-    if (team.mates.count > 1) {
-        /* Rows that we hold and a mate serves come back with the bits they left with. */
-        mu_range part = {team.served.first, team.served.count};
-        spread(weights, weights->arriving,
-               (spreading){team.mates, team.mates, part, {0, part.count}});
+    if (weights->sharding->device->is_host) {
         comm->ops->wait(comm, MU_CHANNEL_WEIGHTS);
+        share_with_mates(weights, weights->arriving);
     }
+    comm->ops->wait(comm, MU_CHANNEL_WEIGHTS);
     weights->arriving = MU_NO_UNIT;
 }
 
@@ -126,6 +131,9 @@ static void fetch(mu_weights *weights, int unit)
     spread(
         weights, unit,
         (spreading){team.servers, team.served, {sharding->comm->rank, 1}, {team.served.first, 1}});
+    /* A GPU keeps the hops in order. Started later, this one would queue behind the gradients. */
+    if (!sharding->device->is_host)
+        share_with_mates(weights, unit);
     slot->unit = weights->arriving = unit;
 }
 

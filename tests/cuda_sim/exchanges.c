@@ -59,10 +59,30 @@ static void expect_all_to_fail(mu_code code, const char *text)
     expect_error(code, text);
 }
 
+/* Rank 1 passes on to rank 2 what it gets from rank 0, with no wait between the two. */
+static void expect_a_relay(void)
+{
+    float values[COUNT];
+    for (int i = 0; i < COUNT; i++)
+        values[i] = comm->rank == 0 ? (float)i : -1;
+    gpu->ops->upload(gpu, buffer.data, values, sizeof values);
+    start_transfer(COUNT, COUNT);
+    if (comm->rank > 0)
+        comm->ops->post(comm, MU_CHANNEL_WEIGHTS,
+                        (mu_transfer){3 - comm->rank, comm->rank == 1, buffer.data, sizeof values});
+    comm->ops->start(comm, MU_CHANNEL_WEIGHTS);
+    comm->ops->wait(comm, MU_CHANNEL_WEIGHTS);
+    gpu->ops->download(gpu, values, buffer.data, sizeof values);
+    assert_true(mu_comm_agree(comm, gpu->ops->finish(gpu, &error), &error));
+    for (int i = 0; i < COUNT; i++)
+        assert_true(values[i] == (float)i);
+}
+
 static void through_nccl(void **state)
 {
     attach_card(comm->rank);
     assert_string_equal(mu_comm_route(comm), "NCCL");
+    expect_a_relay();
     assert_true(mu_comm_check(comm, gpu, true, &error));
     setenv("MUOND_SIM_FAULT", comm->rank == 2 ? "garble" : "", 1);
     assert_false(mu_comm_check(comm, gpu, false, &error));
@@ -73,6 +93,7 @@ static void on_a_shared_card(void **state)
 {
     attach_card(comm->rank % 2);
     assert_string_equal(mu_comm_route(comm), "MPI through pinned memory");
+    expect_a_relay();
     assert_true(mu_comm_check(comm, gpu, true, &error));
     mu_comm_detach(comm);
     assert_string_equal(mu_comm_route(comm), "MPI");
