@@ -1,5 +1,6 @@
 """muond trains through the CUDA and NCCL code: on the simulator, or on real cards."""
 
+import os
 from collections.abc import Callable
 
 import numpy as np
@@ -90,6 +91,19 @@ def test_resumes_on_the_same_bits_at_each_stage(gpu_run: Runs, turn: int, dtype:
         log = run.train(ranks=(turn + stage + 1) % 3 + 1, env=schedule)
         assert "continues on the same bits" in log
         assert_same_run(run, steady)
+
+
+@pytest.mark.parametrize(("stage", "device"), [(2, "cuda"), (3, "cuda"), (3, "cuda:0")])
+def test_teams_keep_the_bits(gpu_run: Runs, stage: int, device: str) -> None:
+    """In two teams of two, weights and gradients take two hops."""
+    keys = {"train.steps": 3, "train.sum_group": 2}
+    steady = gpu_run(keys)
+    steady.train()
+    teams = gpu_run(keys | {"train.zero_stage": stage, "device": device})
+    log = teams.train(ranks=4)
+    if device == "cuda" and "MUOND_CUDA_MODULE" in os.environ:  # real cards may be fewer than four
+        assert "exchange over NCCL" in log
+    assert_same_run(teams, steady)
 
 
 def test_ranks_that_share_a_card(gpu_run: Runs) -> None:
