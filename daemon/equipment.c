@@ -34,12 +34,20 @@ static bool test(mu_device *device, mu_comm *comm, bool thorough, mu_self_test_l
            mu_comm_check(comm, device, thorough, error);
 }
 
+/* NCCL's connections and the libraries' kernels take memory at first use, which is in the test. */
+static bool measure_overhead(mu_device *device, mu_comm *comm, mu_error *error)
+{
+    device->ops->measure_overhead(device);
+    return mu_comm_agree(comm, device->ops->finish(device, error), error);
+}
+
 mu_device *mu_equipment_open(const char *name, int threads, mu_comm *comm, mu_error *error)
 {
     mu_device *device = open_untested(name, threads, comm, error);
     if (!device)
         return NULL;
-    if (!device->is_host && !test(device, comm, false, NULL, error)) {
+    if (!device->is_host &&
+        !(test(device, comm, false, NULL, error) && measure_overhead(device, comm, error))) {
         mu_equipment_close(device, comm);
         return NULL;
     }

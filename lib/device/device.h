@@ -97,6 +97,9 @@ typedef struct {
     void *(*allocate)(mu_device *device, int64_t bytes, bool host, mu_error *error);
     void (*release)(mu_device *device, void *memory, int64_t bytes, bool host);
 
+    /* Of a GPU only. Sets `overhead` to all that is in use on the card; `finish` tells if not. */
+    void (*measure_overhead)(mu_device *device);
+
     /* `upload` is done with `from` when it returns; `download` has filled `to` after `finish`. */
     void (*upload)(mu_device *device, void *to, const void *from, int64_t bytes);
     void (*download)(mu_device *device, void *to, const void *from, int64_t bytes);

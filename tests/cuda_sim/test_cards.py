@@ -1,6 +1,8 @@
 """How muond finds and tests simulated cards, and what it does when they fail under it."""
 
+import math
 import os
+import re
 import subprocess
 import sys
 from collections.abc import Callable
@@ -67,6 +69,15 @@ def test_out_of_memory(gpu_run: Runs) -> None:
     assert run.names() == ["000001-step-2"]
     run.train()
     assert_same_run(run, steady)
+
+
+def test_the_fit_check_counts_what_nccl_takes(gpu_run: Runs) -> None:
+    run = gpu_run({"train.batch_size": 512, "train.micro_batch_size": 256})
+    needed = float(re.findall(r"on the GPU +([\d.]+) MiB", run.train("--check", ranks=2))[0])
+    small, enough = math.floor(needed - 0.1), math.ceil(needed + 0.1)
+    refusal = run.train("--until", 0, ranks=2, env={"MUOND_SIM_MIB": str(small)}, expect=78)
+    assert "a smaller train.micro_batch_size" in refusal
+    run.train("--until", 0, ranks=2, env={"MUOND_SIM_MIB": str(enough)})
 
 
 @pytest.mark.parametrize(

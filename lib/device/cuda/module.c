@@ -46,10 +46,18 @@ static mu_text kind_of(const mu_cuda *gpu, const struct cudaDeviceProp *card)
                       version, tf32 && strcmp(tf32, "0") == 0 ? ", no TF32" : "");
 }
 
+static void measure_overhead(mu_device *device)
+{
+    size_t unused, total;
+    if (MU_CUDA((mu_cuda *)device, cudaMemGetInfo, &unused, &total)) {
+        device->capacity = (int64_t)total;
+        device->overhead = (int64_t)(total - unused);
+    }
+}
+
 static bool start(mu_cuda *gpu, int index)
 {
     struct cudaDeviceProp card;
-    size_t unused, total;
     if (!MU_CUDA(gpu, cudaGetDeviceProperties, &card, index))
         return false;
     if (card.major < OLDEST_ARCHITECTURE)
@@ -58,15 +66,13 @@ static bool start(mu_cuda *gpu, int index)
                             "set device to \"cpu\"",
                             card.name, card.major, card.minor, OLDEST_ARCHITECTURE);
     if (!MU_CUDA(gpu, cudaSetDevice, index) || !mu_cuda_open_queue(gpu) ||
-        !mu_cuda_open_memory(gpu) || !mu_cuda_open_multiply(gpu) ||
-        !MU_CUDA(gpu, cudaMemGetInfo, &unused, &total))
+        !mu_cuda_open_memory(gpu) || !mu_cuda_open_multiply(gpu))
         return false;
     _Static_assert(sizeof card.uuid == sizeof gpu->device.identity, "the identity is the UUID");
     memcpy(gpu->device.identity, &card.uuid, sizeof card.uuid);
     gpu->device.kind = kind_of(gpu, &card);
-    gpu->device.capacity = (int64_t)total;
-    gpu->device.overhead = (int64_t)(total - unused);
-    return true;
+    measure_overhead(&gpu->device);
+    return mu_cuda_sound(gpu);
 }
 
 static mu_device *open_gpu(int index, mu_error *error)
@@ -83,6 +89,7 @@ static mu_device *open_gpu(int index, mu_error *error)
         .patience = 600,
     };
     gpu->ops.close = close_gpu;
+    gpu->ops.measure_overhead = measure_overhead;
     mu_cuda_install_elementwise(&gpu->ops);
     mu_cuda_install_layers(&gpu->ops);
     mu_cuda_install_norm(&gpu->ops);

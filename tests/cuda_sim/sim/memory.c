@@ -147,7 +147,9 @@ cudaError_t cudaMemGetInfo(size_t *free, size_t *total)
 {
     *total = (size_t)sim_capacity();
     *free = *total - (size_t)in_use;
-    if (sim_injects("memory")) /* another process takes nearly all of that */
+    /* Another process takes nearly all of that, after muond's second and last look. */
+    static int looks;
+    if (++looks >= 2 && sim_injects("memory"))
         in_use = sim_capacity() - MU_MIB;
     return sim_status();
 }

@@ -13,6 +13,7 @@
 #include <string.h>
 
 enum { GREETING_TAG = 1000, TRANSFER_TAG, MOST_RANKS = 16, MOST_TRANSFERS = 1024 };
+#define BUFFER_BYTES (16 * MU_MIB) /* what a communicator takes of its card */
 
 typedef struct {
     ncclUniqueId id;
@@ -42,6 +43,7 @@ struct ncclComm {
     greeting greetings[MOST_RANKS + 1]; /* the last is ours */
     MPI_Request requests[2 * MOST_RANKS];
     group *pending;
+    void *buffers;
 };
 
 /* The header leaves their parameters open. */
@@ -89,11 +91,15 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId c
         return fail(NULL, ncclInvalidArgument, "only a non-blocking communicator can be left");
     if (rank != world_rank || rank >= nranks || nranks > MOST_RANKS || sim_injects("join"))
         return fail(NULL, ncclInvalidArgument, "this rank cannot join");
+    void *buffers;
+    if (cudaMalloc(&buffers, BUFFER_BYTES) != cudaSuccess)
+        return fail(NULL, ncclUnhandledCudaError, "the card has no room for a communicator");
     ncclComm_t c = *comm = malloc(sizeof *c);
     if (!c)
         return ncclSystemError;
     *c =
         (struct ncclComm){.state = ncclInProgress, .greeting = true, .rank = rank, .ranks = nranks};
+    c->buffers = buffers;
     c->greetings[MOST_RANKS] = (greeting){commId, nranks, sim_card()};
     for (int peer = 0; peer < nranks; peer++) {
         MPI_Irecv(&c->greetings[peer], sizeof(greeting), MPI_BYTE, peer, GREETING_TAG,
@@ -287,5 +293,8 @@ ncclResult_t ncclCommAbort(ncclComm_t comm)
 ncclResult_t ncclCommDestroy(ncclComm_t comm)
 {
     ncclResult_t result = ncclCommFinalize(comm);
-    return result ? result : ncclCommAbort(comm);
+    if (result)
+        return result;
+    cudaFree(comm->buffers);
+    return ncclCommAbort(comm);
 }
