@@ -58,10 +58,7 @@ def main() -> None:
     options = parse_options()
     sizes = {"batch_size": options.batch_size, "micro_batch_size": options.micro_batch_size}
     with tempfile.TemporaryDirectory(prefix="muond-bench-") as name:
-        # Any text will do, and the sources are at hand.
-        text = Path(name) / "text.txt"
-        sources = sorted((runs.TESTS.parent / "lib").rglob("*.c"))
-        text.write_bytes(b"".join(source.read_bytes() for source in sources))
+        text = runs.write_any_text(Path(name))
         workload = Workload.read(options.workload, text, options.steps)
         workload = workload.changed("train", dtype="bf16", **{k: v for k, v in sizes.items() if v})
         workload = workload.changed("checkpoint", background=False)

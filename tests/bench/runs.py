@@ -95,6 +95,14 @@ class PeerSetup:
         return f"PyTorch {mode}, {processes}, micro-batch {self.micro_batch_size}"
 
 
+def write_any_text(folder: Path) -> Path:
+    """Any text will do, and the sources are at hand."""
+    path = folder / "text.txt"
+    sources = sorted((TESTS.parent / "lib").rglob("*.c"))
+    path.write_bytes(b"".join(source.read_bytes() for source in sources))
+    return path
+
+
 def execute(command: Sequence[object], **environment: str) -> tuple[str, float]:
     """Return the command's output and its peak memory in MiB. A failure ends the benchmark."""
     words = [str(word) for word in command]

@@ -143,6 +143,21 @@ def test_the_benchmark_runs_on_one_card_and_on_all() -> None:
     assert [line[:20].strip() for line in output.splitlines()] == ["muond, 1 GPU", "muond, 2 GPUs"]
 
 
+def test_the_check_of_bits_on_one_card_and_on_all(gpu_run: Runs, tmp_path: Path) -> None:
+    config = gpu_run({"data.val": None, "train.eval_samples": None}).config_path
+    command = [sys.executable, ROOT / "tests/bench/gpu_bits.py", config, "--gpus", "2", "--build"]
+    assert "tensors are identical" in subprocess.check_output([*command, BIN.parent], text=True)
+
+    # A muond that draws other weights on several ranks.
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/muonctl").symlink_to(BIN / "muonctl")
+    muond = tmp_path / "bin/muond"
+    muond.write_text(f'#!/bin/sh\nexec "{BIN}/muond" "$@" --set seed=${{OMPI_COMM_WORLD_SIZE:-1}}')
+    muond.chmod(0o755)
+    done = subprocess.run([*command, tmp_path], capture_output=True, text=True)
+    assert done.returncode == 1 and "differ" in done.stdout, done.stderr
+
+
 @pytest.mark.parametrize("listed, ranks", [(None, 4), ([1, 3], 2)])
 def test_a_node_daemon_runs_a_rank_per_card(
     gpu_run: Runs, listed: list[int] | None, ranks: int
