@@ -28,8 +28,12 @@ void mu_weights_take_memory(mu_weights *weights, mu_memory *memory)
         weights->slots[i] = (mu_weight_slot){
             mu_memory_take(memory, MU_MEMORY_WEIGHTS, sharding->dtype, size), MU_NO_UNIT};
     }
-    /* Working weights that stay, and are fp32, hold the masters as they are. */
-    bool in_place = sharding->stage < 3 && sharding->dtype == MU_FP32;
+    /*
+     * Working weights that stay, and are fp32, hold the masters as they are. But not in a team of
+     * GPUs, whose second hop would write our rows while a snapshot reads them.
+     */
+    bool in_place = sharding->stage < 3 && sharding->dtype == MU_FP32 &&
+                    (sharding->device->is_host || sharding->team <= 1);
     for (int i = 0; i < layout->parameter_count; i++) {
         const mu_parameter *parameter = &layout->parameters[i];
         mu_range mine = mu_parameter_share(parameter, sharding->comm->ranks, sharding->comm->rank);

@@ -139,10 +139,13 @@ def test_a_checkpoint_moves_between_cpu_and_gpu(gpu_run: Runs) -> None:
     assert_close(run, expected, start, 1e-4)
 
 
-def test_a_background_save_holds_its_own_step(gpu_run: Runs) -> None:
-    keys = {"train.steps": 3, "train.dtype": "fp32", "checkpoint.every_steps": 1}
+@pytest.mark.parametrize(("ranks", "sharding"), [(2, {}), (4, {"train.zero_stage": 2})])
+def test_a_background_save_holds_its_own_step(
+    gpu_run: Runs, ranks: int, sharding: dict[str, object]
+) -> None:
+    keys = sharding | {"train.steps": 3, "train.dtype": "fp32", "checkpoint.every_steps": 1}
     background, blocking = gpu_run(keys), gpu_run(keys | {"checkpoint.background": False})
-    background.train(ranks=2)
+    background.train(ranks=ranks)
     blocking.train()
     assert len(blocking.names()) == 3
     assert background.names() == blocking.names()
