@@ -26,6 +26,8 @@ if ((starts > most_fruitless_starts)); then
     exit 1
 fi
 
+# Slurm's other fences can let a rank go before all have arrived, and its messages crash the rest.
+export SLURM_PMIX_FENCE=ring
 # If this shell died of TERM, Slurm would kill the ranks during their save.
 trap : TERM
 srun --mpi=pmix --kill-on-bad-exit=1 muond --config "$config" --run-dir "$run_dir"

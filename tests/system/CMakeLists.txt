@@ -9,3 +9,8 @@ foreach(path ${system_tests})
   set_tests_properties(${name} PROPERTIES LABELS system TIMEOUT 600
     ENVIRONMENT "MUOND_BIN=${CMAKE_RUNTIME_OUTPUT_DIRECTORY};PYTHONDONTWRITEBYTECODE=1")
 endforeach()
+
+add_library(late_fence MODULE late_fence.c)
+target_link_libraries(late_fence PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+set_target_properties(late_fence
+  PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/lib)

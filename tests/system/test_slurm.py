@@ -1,7 +1,9 @@
 """The shipped batch script, under real Slurm with two nodes."""
 
+import shutil
+
 import pytest
-from harness import ENDLESS, ROOT, assert_same_run, wait_for
+from harness import BIN, ENDLESS, ROOT, assert_same_run, wait_for
 from machines import SHARED, require
 
 SLURM_CONF = """
@@ -109,6 +111,21 @@ def test_scancel_saves_and_does_not_requeue(new_run, slurm):
     slurm.wait_until(job, "CANCELLED", "PENDING")
     assert (slurm.field(job, "JobState"), slurm.field(job, "Restarts")) == ("CANCELLED", "0")
     assert run.checkpoint().manifest["step"] >= seen["step"]
+
+
+def test_a_rank_that_starts_late_does_not_crash(new_run, slurm):
+    late = slurm.nodes[1]
+    shutil.copy(BIN.parent / "tests/lib/liblate_fence.so", late.network.folder)
+    late.run("mv", "/usr/bin/muond", "/usr/bin/muond.real")
+    preload = f"LD_PRELOAD={SHARED}/liblate_fence.so"
+    late.write("/usr/bin/muond", f'#!/bin/sh\n{preload} exec muond.real "$@"\n', "755")
+    job = slurm.train(new_run({"train.steps": 2}))
+    wait_for(
+        lambda: slurm.field(job, "JobState") == "COMPLETED" or slurm.field(job, "Restarts") != "0",
+        "the end of the first start",
+    )
+    assert "the first fence ends late" in slurm.log(job)
+    assert slurm.field(job, "Restarts") == "0"
 
 
 def test_a_job_that_never_gets_going_gives_up(new_run, slurm):
