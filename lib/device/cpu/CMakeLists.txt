@@ -4,7 +4,6 @@ find_library(GOMP_LIBRARY NAMES gomp libgomp.so.1 REQUIRED) # the one that oneDN
 
 add_library(mu_cpu STATIC cpu.c library.c)
 target_include_directories(mu_cpu SYSTEM PRIVATE ${DNNL_INCLUDE_DIR})
-target_include_directories(mu_cpu SYSTEM PRIVATE ${DNNL_INCLUDE_DIR})
 target_link_libraries(mu_cpu PUBLIC mu_device PRIVATE ${DNNL_LIBRARY} ${GOMP_LIBRARY})
 
 function(add_instruction_set name)
