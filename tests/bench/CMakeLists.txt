@@ -1,7 +1,7 @@
 # Built with the tests, and run by hand: docs/performance.md says how.
 
 add_executable(matrix_libraries matrix_libraries.c)
-target_link_libraries(matrix_libraries PRIVATE mu_base ${CMAKE_DL_LIBS})
+target_link_libraries(matrix_libraries PRIVATE mu_cpu ${CMAKE_DL_LIBS})
 
 add_executable(fma_peak fma_peak.c)
 target_link_libraries(fma_peak PRIVATE mu_base)

@@ -37,6 +37,13 @@ static inline int64_t mu_cpu_row_grain(int64_t width)
     return mu_max(1, MU_CPU_GRAIN / width);
 }
 
+/* out[m, n] = alpha a[m, k] b[k, n] + beta out, on the calling thread. `out` is fp32. */
+typedef struct {
+    int64_t m, n, k;
+    mu_matrix a, b, out;
+    float alpha, beta;
+} mu_tile_product;
+
 /* Each kernel file fills in its part of the table, under a name that carries the instruction set.
  */
 #define MU_CPU_PARTS(X, set) \

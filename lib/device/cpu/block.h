@@ -14,6 +14,14 @@ INLINE block block_within(block whole, mu_range rows, mu_range columns)
                    whole.stride, rows.count, columns.count};
 }
 
+/* The rows and columns count as in a product; the block lies as in memory. */
+static inline block block_of(mu_matrix matrix, mu_range rows, mu_range columns)
+{
+    block whole = {matrix.buffer, matrix.stride};
+    return matrix.transposed ? block_within(whole, columns, rows)
+                             : block_within(whole, rows, columns);
+}
+
 /* Out of line: each holds a loop per dtype, and copies of those make the build slow. */
 OUT_OF_LINE void copy_block(block to, block from)
 {

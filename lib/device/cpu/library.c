@@ -42,7 +42,7 @@ bool mu_library_multiplies_bf16(void)
     return has(dnnl_cpu_isa_avx512_core_bf16);
 }
 
-static bool multiply(mu_library_product p)
+static bool multiply(mu_tile_product p)
 {
     char a_form = p.a.transposed ? 'T' : 'N', b_form = p.b.transposed ? 'T' : 'N';
     omp_set_num_threads(1);
@@ -59,7 +59,7 @@ static bool multiply(mu_library_product p)
  * Some of oneDNN's kernels point the stack pointer at the start of a block from malloc. A signal's
  * frame would overwrite whatever lies before that block, so signals wait for the product.
  */
-bool mu_library_multiply(const mu_library_product *product)
+bool mu_library_multiply(const mu_tile_product *product)
 {
     sigset_t all, before;
     sigfillset(&all);

@@ -1,80 +1,32 @@
 /*
- * Matrix products. The library's own threading would make the bits depend on the thread count, so
- * the result is cut into tiles by its shape alone, and the library computes each on one thread.
- *
- * It is fastest on floats with `b` not transposed, and a block of `b` that stays in the
- * second-level cache. So the terms are taken in blocks, which are widened and transposed as needed.
- * Only bf16 on a processor that multiplies it goes to the library as it is.
+ * Matrix products. The result is cut into tiles, and one thread computes each: with oneDNN for bf16
+ * on a processor that multiplies it, and otherwise in fp32, through panels.h.
  */
-#include "device/cpu/block.h"
 #include "device/cpu/library.h"
+#include "device/cpu/panels.h"
 
 enum {
-    LARGEST_SIDE = 576,
-    LARGEST_AREA = 256 * 288,
-    DEPTH = 256,    /* the most terms in a block */
-    ALIGNMENT = 16, /* of the edges of tiles and blocks */
-    SYMMETRIC_COLUMNS = 96,
-    PITCH = LARGEST_SIDE + ALIGNMENT,
+    MOST_ROWS = 576,
+    ROW_ALIGNMENT = 16,
+    SYMMETRIC_COLUMNS = 192,
+    SMALLEST_AREA = 2 * 64 * 64, /* that is worth cutting in two */
+    LIBRARY_SHARERS = 4,         /* fixed, since the library's bits depend on a tile's shape */
 };
 
 typedef struct {
-    float sums[LARGEST_SIDE * PITCH], a[LARGEST_SIDE * PITCH], b[DEPTH * PITCH];
+    float sums[MOST_ROWS * MOST_COLUMNS]; /* of a 16-bit result */
+    panel_room room;
 } scratch;
 
 _Static_assert(sizeof(scratch) <= MU_CPU_SCRATCH * sizeof(float), "the scratch is large enough");
-_Static_assert(LARGEST_SIDE % SYMMETRIC_COLUMNS == 0, "the diagonal stays within one tile's rows");
+_Static_assert(MOST_ROWS % SYMMETRIC_COLUMNS == 0, "the diagonal stays within one tile's rows");
 
 typedef struct {
     mu_product product;
     mu_cpu *cpu;
-    bool native; /* the library takes the operands as they are */
-    int64_t tile_rows, tile_columns, depth;
+    bool by_library;
+    int64_t tile_rows, tile_columns;
 } tiling;
-
-static block block_of(mu_matrix matrix, mu_range rows, mu_range columns)
-{
-    block whole = {matrix.buffer, matrix.stride};
-    return matrix.transposed ? block_within(whole, columns, rows)
-                             : block_within(whole, rows, columns);
-}
-
-/* An odd number of cache lines between the rows spreads them over the cache's sets. */
-static block in_scratch(float *room, int64_t rows, int64_t columns)
-{
-    return (block){floats(room), (mu_divide_up(columns, 16) | 1) * 16, rows, columns};
-}
-
-/* Part of an operand, in the form that the library is to get. */
-static mu_matrix operand(const tiling *tiles, mu_matrix matrix, mu_range rows, mu_range columns,
-                         bool straightens, float *room)
-{
-    block part = block_of(matrix, rows, columns), copy = part;
-    if (!tiles->native && matrix.transposed && straightens) {
-        transpose_block(copy = in_scratch(room, rows.count, columns.count), part);
-        matrix.transposed = false;
-    } else if (!tiles->native && matrix.buffer.dtype != MU_FP32) {
-        copy_block(copy = in_scratch(room, part.rows, part.columns), part);
-    }
-    return (mu_matrix){copy.corner, copy.stride, matrix.transposed};
-}
-
-/* Leaves out, in steps, what lies above the diagonal of a tile whose corner is on it. */
-static bool multiply_staircase(mu_library_product rest)
-{
-    mu_library_product step = rest;
-    for (step.m = step.n = ALIGNMENT; step.n < rest.n; step.n += ALIGNMENT) {
-        if (!mu_library_multiply(&step))
-            return false;
-        step.a.buffer =
-            mu_buffer_at(step.a.buffer, step.m * (step.a.transposed ? 1 : step.a.stride));
-        step.out.buffer = mu_buffer_at(step.out.buffer, step.m * step.out.stride);
-        rest.m -= step.m;
-    }
-    step.m = rest.m;
-    step.n = rest.n;
-    return mu_library_multiply(&step);
-}
 
 /* Copies a tile's part of the lower triangle to the upper one. */
 static void mirror(mu_matrix result, mu_range rows, mu_range columns)
@@ -97,28 +49,35 @@ static void mirror(mu_matrix result, mu_range rows, mu_range columns)
     }
 }
 
+static mu_matrix part_of(mu_matrix matrix, mu_range rows, mu_range columns)
+{
+    return (mu_matrix){block_of(matrix, rows, columns).corner, matrix.stride, matrix.transposed};
+}
+
 static void multiply_tile(const tiling *tiles, mu_range rows, mu_range columns, scratch *own)
 {
     const mu_product *p = &tiles->product;
-    block out = block_of((mu_matrix){p->out, p->n}, rows, columns);
-    block sums = p->out.dtype == MU_FP32 ? out : in_scratch(own->sums, out.rows, out.columns);
-    mu_library_product part = {rows.count, columns.count, .out = {sums.corner, sums.stride},
-                               .alpha = p->alpha};
+    mu_range terms = {0, p->k};
+    block out = block_of((mu_matrix){p->out, p->n}, rows, columns), sums = out;
+    if (p->out.dtype != MU_FP32)
+        sums = (block){floats(own->sums), MOST_COLUMNS, out.rows, out.columns};
+    mu_tile_product part = {rows.count,
+                            columns.count,
+                            p->k,
+                            part_of(p->a, rows, terms),
+                            part_of(p->b, terms, columns),
+                            {sums.corner, sums.stride},
+                            p->alpha};
     if (p->addend.data) {
         block addend = block_of((mu_matrix){p->addend, p->n}, rows, columns);
         if (addend.corner.data != sums.corner.data)
             copy_block(sums, addend);
         part.beta = p->beta;
     }
-    bool staircase = p->symmetric && rows.first == columns.first && !tiles->native;
-    for (int64_t first = 0; first < p->k; first += tiles->depth) {
-        mu_range terms = {first, part.k = mu_min(tiles->depth, p->k - first)};
-        part.a = operand(tiles, p->a, rows, terms, false, own->a);
-        part.b = operand(tiles, p->b, terms, columns, true, own->b);
-        if (!(staircase ? multiply_staircase(part) : mu_library_multiply(&part)))
-            atomic_store(&tiles->cpu->root->product_failed, true);
-        part.beta = 1;
-    }
+    if (!tiles->by_library)
+        multiply_panels(&part, p->symmetric && rows.first == columns.first, &own->room);
+    else if (!mu_library_multiply(&part))
+        atomic_store(&tiles->cpu->root->product_failed, true);
     if (sums.corner.data != out.corner.data)
         copy_block(out, sums);
     if (p->symmetric)
@@ -140,40 +99,29 @@ static void tile_task(const void *arguments, mu_range task, int thread)
                       (scratch *)(tiles->cpu->scratch + (int64_t)thread * MU_CPU_SCRATCH));
 }
 
-static int64_t side(int64_t size, int64_t parts)
+/* As few tiles as keep `sharers` threads even, since each packs its own part of `b`. */
+static void cut_tiles(tiling *tiles, int64_t sharers)
 {
-    return mu_round_up(mu_divide_up(size, parts), ALIGNMENT);
-}
-
-/*
- * A large tile reads less memory for its arithmetic, and many tiles keep the threads even. A tile
- * that transposes its own part of `b` is better tall.
- */
-static void cut_tiles(tiling *tiles)
-{
-    enum { WORTH_TWO = 2 * 64 * 64, WORTH_FOUR = 2 * 128 * 128 };
     const mu_product *p = &tiles->product;
-    int64_t down = mu_divide_up(p->m, LARGEST_SIDE), across = mu_divide_up(p->n, LARGEST_SIDE);
+    int64_t down = mu_divide_up(p->m, MOST_ROWS), across = mu_divide_up(p->n, MOST_COLUMNS);
     for (;;) {
-        int64_t count = down * across, area = p->m * p->n / count;
-        bool enough = count % 2 ? area < WORTH_TWO : count >= 4 || area < WORTH_FOUR;
-        if (enough && area <= LARGEST_AREA)
+        int64_t count = down * across;
+        if (count % sharers == 0 || count >= 8 * sharers || p->m * p->n / count < SMALLEST_AREA)
             break;
-        bool tall = p->m / down >= p->n / across * (p->b.transposed ? 2 : 1);
-        *(tall ? &down : &across) += 1;
+        *(p->m / down >= p->n / across ? &down : &across) += 1;
     }
-    tiles->tile_rows = side(p->m, down);
-    tiles->tile_columns = side(p->n, across);
+    tiles->tile_rows = mu_round_up(mu_divide_up(p->m, down), ROW_ALIGNMENT);
+    tiles->tile_columns = mu_round_up(mu_divide_up(p->n, across), PANEL);
 }
 
 static void multiply(mu_device *device, const mu_product *product)
 {
     mu_cpu *cpu = (mu_cpu *)device;
     tiling tiles = {*product, cpu, cpu->multiplies_bf16 && product->a.buffer.dtype == MU_BF16,
-                    LARGEST_SIDE, SYMMETRIC_COLUMNS};
-    tiles.depth = tiles.native ? product->k : side(product->k, mu_divide_up(product->k, DEPTH));
+                    MOST_ROWS, SYMMETRIC_COLUMNS};
+    int threads = cpu->pool ? cpu->threads : 1;
     if (!product->symmetric)
-        cut_tiles(&tiles);
+        cut_tiles(&tiles, tiles.by_library ? LIBRARY_SHARERS : threads);
     mu_cpu_run(device,
                mu_divide_up(product->m, tiles.tile_rows) *
                    mu_divide_up(product->n, tiles.tile_columns),

@@ -67,7 +67,8 @@ static void small_and_aligned_shapes(trial *t)
 
 static void shapes_of_several_tiles(trial *t)
 {
-    static const sizes shapes[] = {{1100, 5, 9}, {5, 1100, 9}, {7, 33, 1101}, {131, 150, 5}};
+    static const sizes shapes[] = {
+        {1100, 5, 9}, {5, 1100, 9}, {7, 33, 1101}, {131, 150, 5}, {53, 70, 270}};
     for (int i = 0; i < 4 * MU_COUNT(shapes); i++)
         check_general(t, shapes[i / 4], i);
 }
