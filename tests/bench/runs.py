@@ -78,7 +78,6 @@ class Result:
 @dataclass(frozen=True)
 class MuondResult(Result):
     compute_s: float
-    communication_s: float
     first_step_began_s: float  # since the launch
     first_step_ended_s: float
 
@@ -143,7 +142,6 @@ def run_muond(
         optimizer_s=typical("optimizer_s"),
         peak_mib=peak_mib,
         compute_s=typical("compute_s"),
-        communication_s=typical("communication_s"),
         first_step_began_s=first_ended - workload.tokens / steps[0]["tokens_per_s"],
         first_step_ended_s=first_ended,
     )

@@ -10,19 +10,46 @@ import statistics
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import runs
 from runs import MuondResult, PeerSetup, Result, Workload
 
 STEPS = {"tiny": 21, "small": 7, "smollm2-135m": 2}
+FINALISTS = 3  # of PyTorch's set-ups, since one run of each may rank them wrongly
 
 
 def show(label: str, text: str) -> None:
     print(f"  {label:<48}{text}", flush=True)
+
+
+@dataclass(frozen=True, order=True)
+class Ratio:
+    """Over rounds, each of which compares two runs that were close in time."""
+
+    median: float
+    least: float
+    most: float
+
+    @staticmethod
+    def of(figure: str, above: Sequence[Result], below: Sequence[Result], by: float = 1) -> Ratio:
+        pairs = zip(above, below, strict=True)
+        ratios = [by * getattr(a, figure) / getattr(b, figure) for a, b in pairs]
+        return Ratio(statistics.median(ratios), min(ratios), max(ratios))
+
+    def __str__(self) -> str:
+        return f"{self.median:.2f}x ({self.least:.2f} to {self.most:.2f})"
+
+
+def typical(results: Sequence[Result]) -> Result:
+    return Result(
+        statistics.median(result.tokens_per_s for result in results),
+        statistics.median(result.optimizer_s for result in results),
+        statistics.median(result.peak_mib for result in results),
+    )
 
 
 @dataclass
@@ -36,18 +63,23 @@ class Bench:
 
     @cached_property
     def base(self) -> MuondResult:
-        """One rank on all cores, which everything else is compared with."""
+        """One rank on all cores."""
         result = self.muond(self.workload)
         self.report("muond", result)
         return result
 
-    def report(self, label: str, result: Result, against: Result | None = None) -> None:
+    def in_turn(self, *others: Callable[[], Result]) -> list[Sequence[Result]]:
+        """Return each round's result of one rank on all cores, and then those of the others."""
+        contenders = [partial(self.muond, self.workload), *others]
+        rounds = [[run() for run in contenders] for _ in range(self.options.rounds)]
+        return list(zip(*rounds, strict=True))
+
+    def report(self, label: str, result: Result) -> None:
         share = self.workload.flops / self.workload.tokens * result.tokens_per_s / self.peak
-        ratio = f"  {result.tokens_per_s / against.tokens_per_s:.2f}x" if against else ""
         show(
             label,
             f"{result.tokens_per_s:8.1f} tokens/s {share:4.0%} of peak  "
-            f"optimizer {result.optimizer_s:7.4f} s {result.peak_mib:6.0f} MiB{ratio}",
+            f"optimizer {result.optimizer_s:7.4f} s {result.peak_mib:6.0f} MiB",
         )
 
 
@@ -64,28 +96,28 @@ def eager_setups(workload: Workload, every: bool) -> list[PeerSetup]:
 
 def against_peer(bench: Bench) -> None:
     """Speed and memory against PyTorch"""
-    results: dict[PeerSetup, Result] = {}
+    peer = partial(runs.run_peer, bench.options.python, bench.workload)
+    tried: dict[PeerSetup, Result] = {}
 
-    def measure(setups: list[PeerSetup]) -> PeerSetup:
+    def try_out(setups: list[PeerSetup]) -> list[PeerSetup]:
         for setup in setups:
-            results[setup] = runs.run_peer(bench.options.python, bench.workload, setup)
-            bench.report(str(setup), results[setup])
-        return max(results, key=lambda setup: results[setup].tokens_per_s)
+            tried[setup] = peer(setup)
+            bench.report(str(setup), tried[setup])
+        return sorted(tried, key=lambda setup: -tried[setup].tokens_per_s)
 
-    before, search = bench.base, bench.options.search
-    eager = eager_setups(bench.workload, every=search == "all")
-    best = measure(eager)
-    to_compile = {"eager": [], "best": [best], "all": eager}[search]
-    best = measure([replace(setup, compiled=True) for setup in to_compile])
-    after = bench.muond(bench.workload)
-    bench.report("muond, again", after)
+    search = bench.options.search
+    eager = try_out(eager_setups(bench.workload, every=search == "all"))
+    to_compile = {"eager": [], "best": eager[:FINALISTS], "all": eager}[search]
+    finalists = try_out([replace(setup, compiled=True) for setup in to_compile])[:FINALISTS]
 
-    speed = max(before.tokens_per_s, after.tokens_per_s) / results[best].tokens_per_s
-    optimizer = min(result.optimizer_s for result in results.values())
-    memory = min(result.peak_mib for setup, result in results.items() if setup.processes == 1)
-    show("tokens per second", f"{speed:.2f}x those of {best}")
-    show("optimizer", f"{optimizer / min(before.optimizer_s, after.optimizer_s):.2f}x as fast")
-    show("peak memory, one process", f"{after.peak_mib / memory:.2f}x")
+    print(f"  medians of {bench.options.rounds} rounds:")
+    ours, *theirs = bench.in_turn(*(partial(peer, setup) for setup in finalists))
+    for label, results in zip(["muond", *finalists], [ours, *theirs], strict=True):
+        bench.report(str(label), typical(results))
+    memory = min(result.peak_mib for setup, result in tried.items() if setup.processes == 1)
+    show("tokens per second", str(min(Ratio.of("tokens_per_s", ours, one) for one in theirs)))
+    show("optimizer's speed", str(min(Ratio.of("optimizer_s", one, ours) for one in theirs)))
+    show("peak memory, one process", f"{typical(ours).peak_mib / memory:.2f}x")
 
 
 def background_saves(bench: Bench) -> None:
@@ -107,12 +139,11 @@ def where_time_goes(bench: Bench) -> None:
         record = ["perf", "record", "--freq=499", f"--output={samples.name}"]
         runs.run_muond(bench.options.build, bench.workload, under=record)
         report, _ = runs.execute(
-            ["perf", "report", "--stdio", "--show-nr-samples", "--sort=dso,sym", "-i", samples.name]
+            ["perf", "report", "--stdio", "--show-nr-samples", "--sort=sym", "-i", samples.name]
         )
     counts: Counter[str] = Counter()
-    for count, module, ring, symbol in re.findall(r"% +(\d+) +(.+?) +\[([.k])\] (\w+)", report):
-        in_library = "JIT" in module or "dnnl" in module
-        counts["oneDNN" if in_library else "Linux" if ring == "k" else symbol] += int(count)
+    for count, ring, symbol in re.findall(r"% +(\d+) +\[([.k])\] (\w+)", report):
+        counts["Linux" if ring == "k" else symbol] += int(count)
     for place, count in counts.most_common(12):
         show(f"  {place}", f"{count / counts.total():6.1%} of the process's samples")
 
@@ -127,22 +158,21 @@ def launch(bench: Bench) -> None:
 
 def two_ranks(bench: Bench) -> None:
     """Two ranks on the same cores"""
-    base, result = bench.base, bench.muond(bench.workload, ranks=2)
-    bench.report("muond, 2 ranks", result, base)
-    show("waiting in forward and backward", f"{result.communication_s:.4f} s a step")
+    one, two = bench.in_turn(partial(bench.muond, bench.workload, ranks=2))
+    show("tokens per second, against one rank", str(Ratio.of("tokens_per_s", two, one)))
 
 
 def sixteen_bits(bench: Bench) -> None:
     """bf16 and fp16"""
-    base = bench.base
     scaled = bench.workload.changed("loss_scale", initial_scale_power=10)
     for dtype in ("bf16", "fp16"):
-        bench.report(f"muond, {dtype}", bench.muond(scaled.changed("train", dtype=dtype)), base)
+        wide, narrow = bench.in_turn(partial(bench.muond, scaled.changed("train", dtype=dtype)))
+        show(f"{dtype}, against fp32", str(Ratio.of("tokens_per_s", narrow, wide)))
 
 
 def ten_times(bench: Bench) -> None:
     """Ten times the batch, the layers and the data"""
-    base, workload = bench.base, replace(bench.workload, steps=4)
+    workload = replace(bench.workload, steps=4)
     train, model = workload.config["train"], workload.config["model"]
     with tempfile.NamedTemporaryFile(suffix=".txt") as text:
         text.write(bench.options.text.read_bytes() * 10)
@@ -152,12 +182,12 @@ def ten_times(bench: Bench) -> None:
             "layers": workload.changed("model", num_hidden_layers=10 * model["num_hidden_layers"]),
             "data": bench.workload.changed("data", train=[text.name]),
         }.items():
-            result = bench.muond(larger)
-            slowdown = larger.tokens / result.tokens_per_s * base.tokens_per_s / workload.tokens
+            base, grown = bench.in_turn(partial(bench.muond, larger))
+            time = Ratio.of("tokens_per_s", base, grown, by=larger.tokens / workload.tokens)
             show(
                 f"ten times the {label}",
-                f"a step's work {larger.flops / workload.flops:5.2f}x  time {slowdown:5.2f}x  "
-                f"peak memory {result.peak_mib / base.peak_mib:5.2f}x",
+                f"a step's work {larger.flops / workload.flops:.2f}x  time {time}  "
+                f"peak memory {Ratio.of('peak_mib', grown, base).median:.2f}x",
             )
 
 
@@ -182,15 +212,18 @@ def parse_options() -> argparse.Namespace:
     add("--workloads", nargs="+", choices=STEPS, help="by default, each part has its own")
     add("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     add("--steps", type=int, help="per run, at least 2; by default each workload has its own")
+    add("--rounds", type=int, default=5, help="how often the compared runs take turns")
     add(
         "--search",
         choices=["eager", "best", "all"],
         default="best",
-        help="compile no PyTorch set-up, the best eager one (the default), or all, at more sizes",
+        help="compile no PyTorch set-up, the best three (the default), or all, at more sizes",
     )
     options = parser.parse_args()
     if options.steps is not None and options.steps < 2:
         parser.error("--steps must be at least 2, since the first step does not count")
+    if options.rounds < 1:
+        parser.error("--rounds must be at least 1")
     for path in options.text, options.build / "bin/muond", options.build / "tests/bin/fma_peak":
         if not path.is_file():
             parser.error(f"{path} is missing")
