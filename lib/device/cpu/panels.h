@@ -37,8 +37,9 @@ typedef struct {
 static lookahead look_ahead(block next, int64_t turns)
 {
     int64_t size = mu_dtype_size(next.corner.dtype), bytes = next.columns * size;
-    return (lookahead){next.corner.data, bytes ? next.rows : 0, bytes, next.stride * size,
-                       .share = mu_divide_up(next.rows * mu_divide_up(bytes, CACHE_LINE), turns)};
+    int64_t lines = next.rows * mu_divide_up(bytes, CACHE_LINE);
+    return (lookahead){next.corner.data, next.rows, bytes, next.stride * size,
+                       .share = mu_divide_up(lines, mu_max(1, turns))};
 }
 
 INLINE void fetch_share(lookahead *next)
@@ -106,7 +107,7 @@ INLINE void meet(block out, float alpha, float beta, block strip, const vector *
         int64_t row = mu_min(i, out.rows - 1); /* a short strip repeats its last */
         rows[i] = (const float *)strip.corner.data + row * strip.stride;
         UNROLLED
-        for (int j = 0; j < PANEL_VECTORS; j++) {
+        for (int64_t j = 0; j < PANEL_VECTORS; j++) {
             prefetch(out.corner, row * out.stride + j * LANES);
             sums[i][j] = splat(0);
         }
@@ -116,14 +117,14 @@ INLINE void meet(block out, float alpha, float beta, block strip, const vector *
         UNROLLED
         for (int i = 0; i < STRIP; i++) {
             UNROLLED
-            for (int j = 0; j < PANEL_VECTORS; j++)
+            for (int64_t j = 0; j < PANEL_VECTORS; j++)
                 sums[i][j] = fused(splat(rows[i][term]), panel[j], sums[i][j]);
         }
     }
     UNROLLED
     for (int i = 0; i < STRIP; i++) {
         UNROLLED
-        for (int j = 0; j < PANEL_VECTORS; j++) {
+        for (int64_t j = 0; j < PANEL_VECTORS; j++) {
             int64_t at = i * out.stride + j * LANES, n = mu_min(LANES, out.columns - j * LANES);
             if (i >= out.rows || n <= 0)
                 continue;
