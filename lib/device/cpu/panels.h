@@ -146,7 +146,7 @@ OUT_OF_LINE void meet_whole(float *out, int64_t out_stride, float alpha, float b
 
 OUT_OF_LINE void meet_edge(block out, float alpha, float beta, block strip, const vector *panel)
 {
-    out.corner.dtype = MU_FP32;
+    out.corner.dtype = MU_FP32; /* as it is already; this spares the code for other dtypes */
     meet(out, alpha, beta, strip, panel);
 }
 
