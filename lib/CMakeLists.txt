@@ -18,7 +18,8 @@ target_link_libraries(mu_comm PUBLIC mu_device)
 add_library(mu_mpi STATIC comm/mpi.c)
 target_link_libraries(mu_mpi PUBLIC mu_comm PRIVATE MPI::MPI_C)
 
-add_library(mu_shard STATIC shard/gradients.c shard/hop.c shard/layout.c shard/weights.c)
+add_library(mu_shard STATIC shard/gradients.c shard/hop.c shard/layout.c shard/slabs.c
+  shard/weights.c)
 target_link_libraries(mu_shard PUBLIC mu_comm mu_device)
 
 add_library(mu_model STATIC model/config.c model/layer.c model/model.c model/parameters.c)

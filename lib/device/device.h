@@ -36,6 +36,12 @@ typedef struct {
     bool transposed;
 } mu_matrix;
 
+/* Runs of adjacent elements, which begin `stride` apart. */
+typedef struct {
+    mu_buffer buffer;
+    int64_t stride;
+} mu_runs;
+
 /*
  * out[m, n] = alpha a[m, k] b[k, n] + beta addend[m, n]. `a` and `b` have one dtype, and `out` has
  * that or fp32. A GPU first rounds fp32 operands to TF32, and its bits may depend on the alignment
@@ -121,6 +127,9 @@ typedef struct {
 
     void (*zero)(mu_device *device, mu_buffer out, int64_t count);
     void (*convert)(mu_device *device, mu_buffer out, mu_buffer in, int64_t count);
+
+    /* Converts `count` elements in runs of `length`. The last run may be short. */
+    void (*convert_runs)(mu_device *device, mu_runs out, mu_runs in, int64_t length, int64_t count);
 
     /* sum = term if `first`, else sum + term; with the term rounded to `through` first. */
     void (*accumulate)(mu_device *device, mu_buffer sum, mu_buffer term, mu_dtype through,

@@ -3,6 +3,7 @@
 
 #include "model/parameters.h"
 #include "shard/gradients.h"
+#include "shard/weights.h"
 
 /* What a layer's forward pass leaves for its backward pass. Each has a row per token. */
 typedef struct {

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "optim/newton_schulz.h"
-#include "shard/weights.h"
+#include "shard/sharding.h"
 
 typedef struct {
     int parameter;

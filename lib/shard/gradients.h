@@ -24,12 +24,15 @@ typedef struct {
     int64_t held_group; /* how many of the terms that a holder receives make one group */
     int64_t round;
 
-    mu_buffer lanes[MU_LANES]; /* fp32: one micro-batch's gradient of a unit */
-    mu_buffer *hand_sums;      /* per unit, fp32; with hands of more than one */
+    mu_buffer scratch[2]; /* fp32: one micro-batch's gradient of a unit, and of a tied one */
+    mu_buffer *hand_sums; /* per unit, fp32; with hands of more than one */
+    mu_buffer slabs;      /* of the unit that makes its first hop */
     mu_hop in_team, to_holders;
-    mu_buffer team_sum;    /* fp32: the rows of a unit that we add for our team */
-    mu_buffer *group_sums; /* per parameter, fp32, our rows; with held groups of more than one */
-    mu_buffer *totals;     /* per parameter, fp32, our rows: the result */
+    mu_buffer team_sum;    /* fp32: the slabs that we add for our team */
+    mu_buffer team_term;   /* that sum in the run's dtype */
+    mu_buffer *group_sums; /* per unit, fp32, our slab; with held groups of more than one */
+    mu_buffer *sums;       /* per unit, fp32, our slab: the result */
+    mu_buffer *totals;     /* per parameter: our rows within `sums` */
 } mu_gradients;
 
 bool mu_gradients_init(mu_gradients *gradients, const mu_sharding *sharding, int64_t micro_batches,

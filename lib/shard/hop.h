@@ -1,19 +1,17 @@
 /*
- * One exchange of a unit's gradient. A rank has a term for some rows of each parameter. It cuts
- * that among its sinks, and gets its sources' terms for the rows of which it is a sink.
- *
- * Rows are named by their holders: a range of ranks stands for all the rows that those hold.
+ * One exchange of a unit's gradient. A rank's term is some slabs (shard/slabs.h), which it deals
+ * to its sinks in order. It gets as many slabs from each of its sources as it gives to a sink.
  */
 #pragma once
 
-#include "shard/weights.h"
+#include "shard/slabs.h"
+#include "shard/team.h"
 
 typedef struct {
     const mu_sharding *sharding;
-    mu_peers sources, sinks;
-    mu_range has, gets; /* holders; the sinks get equal parts of `has`, in order */
-    mu_buffer outgoing; /* our term in the run's dtype; unless that is fp32 */
-    mu_buffer incoming; /* the other sources' terms */
+    mu_peers sources, sinks; /* this rank is among both, or neither */
+    int64_t slabs;           /* in a message */
+    mu_buffer incoming;      /* from the other sources */
 
     /* The exchange that is under way. */
     int unit; /* or MU_NO_UNIT */
@@ -21,23 +19,13 @@ typedef struct {
     int present; /* the first so many sources have a term */
 } mu_hop;
 
-/* The most elements that some holders have of any unit. */
-int64_t mu_hop_largest(const mu_sharding *sharding, mu_range holders);
-
 void mu_hop_take_memory(mu_hop *hop, mu_memory *memory);
 
 /*
- * Posts the transfers on MU_CHANNEL_GRADIENTS. `term` is fp32, with the parameters' rows one after
- * another, and must stay until the hop is collected. Unless it `sends`, this rank has no term.
+ * Posts the transfers on MU_CHANNEL_GRADIENTS. What leaves of `term` must be in the run's dtype,
+ * and stay until the channel is waited for. Unless it `sends`, this rank has no term.
  */
 void mu_hop_post(mu_hop *hop, int unit, mu_buffer term, bool sends, int present);
 
-typedef struct {
-    int parameter;
-    int source;     /* from 0 */
-    mu_range place; /* among the unit's elements that we get */
-    mu_buffer values;
-} mu_term;
-
-/* Once the channel is waited for: hands over each parameter's terms, in the sources' order. */
-void mu_hop_collect(mu_hop *hop, void (*add)(void *context, const mu_term *term), void *context);
+/* Once the channel is waited for: what a source, counted from 0, has for this rank. */
+mu_buffer mu_hop_received(const mu_hop *hop, int source);

@@ -9,9 +9,10 @@ bool mu_layout_reserve(mu_layout *layout, int64_t units, int64_t parameters, mu_
            (layout->parameters = mu_allocate(parameters, sizeof *layout->parameters, error));
 }
 
-void mu_layout_begin_unit(mu_layout *layout, int lane)
+void mu_layout_begin_unit(mu_layout *layout, int lane, bool tied)
 {
-    layout->units[layout->unit_count++] = (mu_unit){.first = layout->parameter_count, .lane = lane};
+    layout->units[layout->unit_count++] =
+        (mu_unit){.first = layout->parameter_count, .lane = lane, .tied = tied};
 }
 
 void mu_layout_add(mu_layout *layout, const char *name, mu_role role, int64_t rows, int64_t columns)

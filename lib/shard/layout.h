@@ -3,8 +3,8 @@
  *
  * Parameters come in units, such as a layer, which are gathered and reduced together. A unit's
  * parameters lie one after another without gaps, so adjacent matrices can act as one. Units that
- * are in use at the same time, or one after the other, are in different lanes; those of one lane
- * take turns in the same scratch memory.
+ * are in use at the same time, or one after the other, are in different lanes; at stage 3, the
+ * weights of one lane take turns in the same memory.
  */
 #pragma once
 
@@ -25,6 +25,7 @@ typedef struct {
 typedef struct {
     int first, count; /* of its parameters */
     int lane;
+    bool tied; /* has a second use, so its gradient stays while the others' are made; at most one */
     int64_t size;
 } mu_unit;
 
@@ -36,7 +37,7 @@ typedef struct {
 
 /* Makes room; the two functions below then cannot fail. */
 bool mu_layout_reserve(mu_layout *layout, int64_t units, int64_t parameters, mu_error *error);
-void mu_layout_begin_unit(mu_layout *layout, int lane);
+void mu_layout_begin_unit(mu_layout *layout, int lane, bool tied);
 void mu_layout_add(mu_layout *layout, const char *name, mu_role role, int64_t rows,
                    int64_t columns);
 

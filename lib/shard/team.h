@@ -5,7 +5,7 @@
  */
 #pragma once
 
-#include "shard/layout.h"
+#include "base/common.h"
 
 /* The ranks first, first + stride, ... */
 typedef struct {
@@ -18,11 +18,16 @@ typedef struct {
     mu_peers servers; /* of this rank, one in each team */
 } mu_team;
 
-/* A team is one sum group (shard/gradients.h), if the ranks divide into those. */
-static inline int mu_team_size(int ranks, int stage, int64_t micro_batches, int64_t sum_group)
+/*
+ * A team is one sum group (shard/gradients.h), if the ranks divide into those. At stage 1 it adds
+ * nothing and only shares weights, so it can be a node whatever the groups are.
+ */
+static inline int mu_team_size(int ranks, int nodes, int stage, int64_t micro_batches,
+                               int64_t sum_group)
 {
-    int64_t group = mu_min(sum_group, micro_batches);
-    return stage > 1 && ranks % group == 0 ? (int)group : 1;
+    int64_t node = nodes > 1 ? ranks / nodes : 1;
+    int64_t size = stage == 1 ? node : mu_min(sum_group, micro_batches);
+    return ranks % size == 0 ? (int)size : 1;
 }
 
 /* A `size` of 0 counts as 1. */
@@ -39,10 +44,10 @@ static inline int mu_peer_at(mu_peers peers, int index)
     return peers.first + index * peers.stride;
 }
 
-/* The elements of a parameter that a range of `ranks` hold together. */
-static inline mu_range mu_held_by(const mu_parameter *parameter, int ranks, mu_range holders)
+/* The number of peers, if the rank is not one of them. */
+static inline int mu_peer_index(mu_peers peers, int rank)
 {
-    int64_t each = mu_divide_up(parameter->rows, ranks) * parameter->columns;
-    int64_t size = parameter->rows * parameter->columns, first = mu_min(holders.first * each, size);
-    return (mu_range){first, mu_min(holders.count * each, size - first)};
+    int index = (rank - peers.first) / peers.stride;
+    return index >= 0 && mu_peer_at(peers, index) == rank ? (int)mu_min(index, peers.count)
+                                                          : peers.count;
 }

@@ -1,5 +1,8 @@
 #include "shard/weights.h"
 
+#include "shard/slabs.h"
+#include "shard/team.h"
+
 static mu_weight_slot *slot_of(const mu_weights *weights, int unit)
 {
     const mu_sharding *sharding = weights->sharding;
@@ -28,12 +31,9 @@ void mu_weights_take_memory(mu_weights *weights, mu_memory *memory)
         weights->slots[i] = (mu_weight_slot){
             mu_memory_take(memory, MU_MEMORY_WEIGHTS, sharding->dtype, size), MU_NO_UNIT};
     }
-    /*
-     * Working weights that stay, and are fp32, hold the masters as they are. But not in a team of
-     * GPUs, whose second hop would write our rows while a snapshot reads them.
-     */
-    bool in_place = sharding->stage < 3 && sharding->dtype == MU_FP32 &&
-                    (sharding->device->is_host || sharding->team <= 1);
+    weights->slabs = mu_slabs_take_memory(sharding, memory, MU_MEMORY_WEIGHTS);
+    /* Working weights that stay, and are fp32, hold the masters as they are. */
+    bool in_place = sharding->stage < 3 && sharding->dtype == MU_FP32;
     for (int i = 0; i < layout->parameter_count; i++) {
         const mu_parameter *parameter = &layout->parameters[i];
         mu_range mine = mu_parameter_share(parameter, sharding->comm->ranks, sharding->comm->rank);
@@ -50,38 +50,22 @@ void mu_weights_free(mu_weights *weights)
     free(weights->slots);
 }
 
-/* We send the rows of `ours` to the sinks; source i sends those of the i-th range like `first`. */
+/* We send the slabs of `ours` to the sinks; source i sends the i-th range like `first`. */
 typedef struct {
     mu_peers sinks, sources;
     mu_range ours, first;
 } spreading;
 
-static void post(const mu_weights *weights, const mu_parameter *parameter, int peer, bool sends,
-                 mu_range holders)
-{
-    mu_comm *comm = weights->sharding->comm;
-    mu_range elements = mu_held_by(parameter, comm->ranks, holders);
-    mu_buffer place =
-        mu_buffer_at(slot_of(weights, parameter->unit)->buffer, parameter->offset + elements.first);
-    if (peer != comm->rank)
-        comm->ops->post(
-            comm, MU_CHANNEL_WEIGHTS,
-            (mu_transfer){peer, sends, place.data, elements.count * mu_dtype_size(place.dtype)});
-}
-
 static void spread(const mu_weights *weights, int unit, spreading s)
 {
-    const mu_layout *layout = weights->sharding->layout;
-    mu_comm *comm = weights->sharding->comm;
-    const mu_parameter *parameters = &layout->parameters[layout->units[unit].first];
-    for (int p = 0; p < layout->units[unit].count; p++) {
-        for (int i = 0; i < s.sources.count; i++)
-            post(weights, &parameters[p], mu_peer_at(s.sources, i), false,
-                 (mu_range){s.first.first + i * s.first.count, s.first.count});
-        for (int i = 0; i < s.sinks.count; i++)
-            post(weights, &parameters[p], mu_peer_at(s.sinks, i), true, s.ours);
-    }
-    comm->ops->start(comm, MU_CHANNEL_WEIGHTS);
+    const mu_sharding *sharding = weights->sharding;
+    for (int i = 0; i < s.sources.count; i++)
+        mu_slabs_post(sharding, unit, MU_CHANNEL_WEIGHTS, mu_peer_at(s.sources, i), false,
+                      weights->slabs, (mu_range){s.first.first + i * s.first.count, s.first.count});
+    for (int i = 0; i < s.sinks.count; i++)
+        mu_slabs_post(sharding, unit, MU_CHANNEL_WEIGHTS, mu_peer_at(s.sinks, i), true,
+                      weights->slabs, s.ours);
+    sharding->comm->ops->start(sharding->comm, MU_CHANNEL_WEIGHTS);
 }
 
 static mu_team team_of(const mu_sharding *sharding)
@@ -89,7 +73,7 @@ static mu_team team_of(const mu_sharding *sharding)
     return mu_team_of(sharding->comm->rank, sharding->comm->ranks, sharding->team);
 }
 
-/* The second hop. Rows that we hold and a mate serves come back with the bits they left with. */
+/* The second hop. If a mate serves our slab, it comes back as it left. */
 static void share_with_mates(const mu_weights *weights, int unit)
 {
     mu_team team = team_of(weights->sharding);
@@ -100,14 +84,20 @@ static void share_with_mates(const mu_weights *weights, int unit)
 
 static void await_arrival(mu_weights *weights)
 {
-    if (weights->arriving == MU_NO_UNIT)
+    const mu_sharding *sharding = weights->sharding;
+    mu_comm *comm = sharding->comm;
+    int unit = weights->arriving;
+    if (unit == MU_NO_UNIT)
         return;
-    mu_comm *comm = weights->sharding->comm;
-    if (weights->sharding->device->is_host) {
+    if (sharding->device->is_host) {
         comm->ops->wait(comm, MU_CHANNEL_WEIGHTS);
-        share_with_mates(weights, weights->arriving);
+        share_with_mates(weights, unit);
     }
     comm->ops->wait(comm, MU_CHANNEL_WEIGHTS);
+    /* Not our own rows: they may be the masters, which a snapshot may be reading. */
+    const mu_range others[] = {{0, comm->rank}, {comm->rank + 1, comm->ranks - comm->rank - 1}};
+    for (int i = 0; i < MU_COUNT(others); i++)
+        mu_slabs_unpack(sharding, unit, slot_of(weights, unit)->buffer, weights->slabs, others[i]);
     weights->arriving = MU_NO_UNIT;
 }
 
@@ -132,9 +122,10 @@ static void fetch(mu_weights *weights, int unit)
     for (int i = members->first; i < members->first + members->count; i++)
         place_own_rows(weights, i, slot->buffer);
     mu_team team = team_of(sharding);
-    spread(
-        weights, unit,
-        (spreading){team.servers, team.served, {sharding->comm->rank, 1}, {team.served.first, 1}});
+    mu_range ours = {sharding->comm->rank, 1};
+    if (sharding->comm->ranks > 1)
+        mu_slabs_pack(sharding, unit, weights->slabs, slot->buffer, ours);
+    spread(weights, unit, (spreading){team.servers, team.served, ours, {team.served.first, 1}});
     /* A GPU keeps the hops in order. Started later, this one would queue behind the gradients. */
     if (!sharding->device->is_host)
         share_with_mates(weights, unit);

@@ -2,38 +2,25 @@
  * The weights: each rank's rows in fp32 (the masters), and whole units in the run's dtype (the
  * working weights). A unit is gathered into its slot when a pass asks for it and it is not there.
  * At stages 1 and 2 each unit has its own slot, so that happens once per update; at stage 3 the
- * units of a lane share one. All ranks ask for the same units in the same order. Rows
- * first go to their servers (shard/team.h), which share them with their teams on arrival.
+ * units of a lane share one. All ranks ask for the same units in the same order. Slabs
+ * (shard/slabs.h) first go to their servers (shard/team.h), which share them with their teams.
  */
 #pragma once
 
-#include "comm/comm.h"
-#include "device/memory.h"
-#include "shard/team.h"
-
-/* What the sharded parts of a rank are made from. It outlives them. */
-typedef struct {
-    mu_device *device;
-    mu_comm *comm;
-    const mu_layout *layout;
-    mu_dtype dtype;
-    int stage;
-    int team; /* from mu_team_size */
-} mu_sharding;
+#include "shard/sharding.h"
 
 typedef struct {
     mu_buffer buffer;
     int unit; /* the one that is in it or on its way, or MU_NO_UNIT */
 } mu_weight_slot;
 
-enum { MU_NO_UNIT = -1 };
-
 typedef struct {
     const mu_sharding *sharding;
     mu_buffer *masters; /* per parameter */
     mu_weight_slot *slots;
     int slot_count;
-    int arriving; /* the unit that is on its way */
+    int arriving;    /* the unit that is on its way */
+    mu_buffer slabs; /* of that unit */
 } mu_weights;
 
 bool mu_weights_init(mu_weights *weights, const mu_sharding *sharding, mu_error *error);

@@ -52,7 +52,7 @@ mu_trainer *mu_trainer_create(const mu_config *config, mu_plan *plan, mu_device 
     *plan = (mu_plan){0};
     const mu_settings *settings = &trainer->plan.settings;
     int stage = (int)settings->train.zero_stage;
-    int team = mu_team_size(comm->ranks, stage, mu_settings_micro_batches(settings),
+    int team = mu_team_size(comm->ranks, comm->nodes, stage, mu_settings_micro_batches(settings),
                             settings->train.sum_group);
     trainer->sharding =
         (mu_sharding){device, comm, &config->layout, settings->train.dtype, stage, team};

@@ -10,6 +10,7 @@
 enum { PER_NODE = 8, SEQ_LEN = 4096, BATCH = 1024 };
 
 static const double flops = 400e12, network = 40e9, node_link = 300e9; /* per GPU and second */
+static const double message_seconds = 5e-6;
 
 typedef struct {
     const char *name;
@@ -20,7 +21,8 @@ typedef struct {
 
 static double seconds(flow f)
 {
-    return f.across_nodes / network + f.within_node / node_link;
+    return f.across_nodes / network + f.within_node / node_link +
+           (double)f.messages * message_seconds;
 }
 
 static void print_row(const model *m, int stage, int ranks)

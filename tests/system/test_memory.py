@@ -57,7 +57,8 @@ def test_each_stage_shards_more(new_run):
     for plan in many:
         assert plan["master weights"] == pytest.approx(4 * whole / 512, rel=0.02)
     assert many[0]["gradients"] > 4 * whole > 10 * many[1]["gradients"]
-    assert many[1]["weights"] == pytest.approx(2 * whole, rel=0.01)
+    travelling = 128256 * 8192 / 2**20  # the slabs of the largest unit
+    assert many[1]["weights"] == pytest.approx(2 * (whole + travelling), rel=0.001)
     assert many[2]["weights"] < many[1]["weights"] / 10
     assert all(a["total"] > b["total"] for a, b in zip(few, many, strict=True))
 

@@ -44,6 +44,28 @@ static void convert(mu_device *device, mu_buffer out, mu_buffer in, int64_t coun
     accumulate(device, out, in, MU_FP32, true, count);
 }
 
+typedef struct {
+    mu_runs out, in;
+    int64_t length;
+} run_operands;
+
+static void convert_runs_range(const void *arguments, mu_range range, int thread)
+{
+    run_operands with = *(const run_operands *)arguments;
+    for (int64_t run = range.first / with.length; run * with.length < range.first + range.count;
+         run++) {
+        mu_range part = mu_range_overlap(range, (mu_range){run * with.length, with.length});
+        int64_t at = part.first - run * with.length;
+        copy_row(mu_buffer_at(with.out.buffer, run * with.out.stride + at),
+                 mu_buffer_at(with.in.buffer, run * with.in.stride + at), part.count);
+    }
+}
+
+static void convert_runs(mu_device *device, mu_runs out, mu_runs in, int64_t length, int64_t count)
+{
+    mu_cpu_run(device, count, MU_CPU_GRAIN, convert_runs_range, &(run_operands){out, in, length});
+}
+
 static void combine_range(const void *arguments, mu_range range, int thread)
 {
     operands with = *(const operands *)arguments;
@@ -73,6 +95,7 @@ void MU_CPU_INSTALL(elementwise)(mu_device_ops *ops)
 {
     ops->zero = zero;
     ops->convert = convert;
+    ops->convert_runs = convert_runs;
     ops->accumulate = accumulate;
     ops->combine = combine;
     ops->add_diagonal = add_diagonal;

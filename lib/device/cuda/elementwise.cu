@@ -30,6 +30,25 @@ static void convert(mu_device *device, mu_buffer out, mu_buffer in, int64_t coun
     accumulate(device, out, in, MU_FP32, true, count);
 }
 
+/* No packet crosses the end of a run. */
+KERNEL convert_runs_kernel(mu_runs out, mu_runs in, int64_t length, int64_t count)
+{
+    int64_t packets = (length + PACKET - 1) / PACKET, run = thread_number() / packets;
+    int64_t at = thread_number() % packets * PACKET, left = count - run * length;
+    int n = packet_size(at, left < length ? left : length);
+    if (n == 0)
+        return;
+    packet values = load(in.buffer, run * in.stride + at, n);
+    store(out.buffer, run * out.stride + at, n, [&](int i) { return values[i]; });
+}
+
+static void convert_runs(mu_device *device, mu_runs out, mu_runs in, int64_t length, int64_t count)
+{
+    launch(device, convert_runs_kernel,
+           over_threads(mu_divide_up(count, length) * mu_divide_up(length, PACKET)), out, in,
+           length, count);
+}
+
 /* `a_on_device`, if present, takes the place of `a`. */
 KERNEL combine_kernel(mu_buffer out, float a, const float *a_on_device, mu_buffer x, float b,
                       mu_buffer y, int64_t count)
@@ -151,6 +170,7 @@ static void adamw(mu_device *device, mu_buffer weights, mu_buffer exp_avg, mu_bu
 void mu_cuda_install_elementwise(mu_device_ops *ops)
 {
     ops->convert = convert;
+    ops->convert_runs = convert_runs;
     ops->accumulate = accumulate;
     ops->combine = combine;
     ops->add_diagonal = add_diagonal;

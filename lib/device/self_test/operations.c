@@ -42,6 +42,16 @@ static void convert(mu_trial *t)
     }
 }
 
+static void convert_runs(mu_trial *t)
+{
+    int64_t length = t->shape.width, count = area(t) - length / 2;
+    int64_t apart = count + 3 * (t->shape.rows - 1);
+    mu_runs in_order = {floats(t, count), length};
+    RUN(convert_runs, (mu_runs){values(t, apart), length + 3}, in_order, length, count);
+    RUN(convert_runs, (mu_runs){values(t, count), length}, (mu_runs){values(t, apart), length + 3},
+        length, count);
+}
+
 static void accumulate(mu_trial *t)
 {
     mu_buffer sum = floats(t, area(t));
@@ -220,6 +230,7 @@ static void adamw(mu_trial *t)
 const mu_trial_operation mu_trial_operations[] = {
     {"zero", zero},
     {"convert", convert},
+    {"convert_runs", convert_runs},
     {"accumulate", accumulate},
     {"combine", combine},
     {"multiply", multiply},

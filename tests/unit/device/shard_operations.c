@@ -50,6 +50,22 @@ static void conversions_match_the_hosts(trial *t)
     }
 }
 
+/* Runs shorter than a vector and longer than a task. What lies between them stays. */
+static void convert_runs_fills_only_the_runs(trial *t)
+{
+    const int64_t lengths[] = {1, 3, 700, COUNT - 5};
+    for (int index = 0; index < MU_COUNT(lengths); index++) {
+        int64_t length = lengths[index], runs = mu_divide_up(COUNT, length);
+        tensor in = trial_random(t, MU_FP32, COUNT + runs - 1, 1);
+        tensor out = trial_random(t, t->dtype, COUNT + 2 * (runs - 1), 1);
+        t->ops->convert_runs(t->device, (mu_runs){out.buffer, length + 2},
+                             (mu_runs){in.buffer, length + 1}, length, COUNT);
+        for (int64_t i = 0; i < COUNT; i++)
+            out.plain[i + 2 * (i / length)] = rounded(in.plain[i + i / length], t->dtype);
+        trial_expect(t, out, 0);
+    }
+}
+
 static void accumulate_rounds_each_term(trial *t)
 {
     tensor sum = trial_blank(t, MU_FP32, COUNT);
@@ -188,6 +204,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         TRIAL(zero_stays_in_bounds),
         TRIAL(conversions_match_the_hosts),
+        TRIAL(convert_runs_fills_only_the_runs),
         TRIAL(accumulate_rounds_each_term),
         TRIAL(combine),
         TRIAL(add_diagonal),

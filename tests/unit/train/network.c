@@ -11,6 +11,7 @@ enum {
     MATRICES = 2 * 7 * WIDTH * WIDTH,
     BYTES = 2 * (MATRICES + 2 * WIDTH * WIDTH + 5 * WIDTH), /* of the model in bf16 */
     ROUNDS = 3,
+    UNITS = 4, /* the embedding, two layers and the head */
 };
 
 /* Takes over `changes`. */
@@ -46,7 +47,18 @@ static void test_stage_1_sends_once_per_step(void **state)
 {
     traffic t = traffic_with(json_pack("{s{si}}", "train", "zero_stage", 1));
     assert_int_equal(t.gradients.across_nodes, BYTES * 12 / 16);
-    assert_int_equal(t.weights.across_nodes, BYTES * 12 / 16);
+    assert_int_equal(t.weights.across_nodes, BYTES * 3 / 16);
+}
+
+/* This rank serves four holders on another node, and has servers on three. */
+static void test_a_unit_is_one_message_to_a_peer(void **state)
+{
+    traffic teams = traffic_with(json_object()),
+            stage_1 = traffic_with(json_pack("{s{si}}", "train", "zero_stage", 1));
+    assert_int_equal(teams.gradients.messages, ROUNDS * UNITS * 4);
+    assert_int_equal(teams.weights.messages, UNITS * 3);
+    assert_int_equal(stage_1.gradients.messages, UNITS * 12);
+    assert_int_equal(stage_1.weights.messages, UNITS * 3);
 }
 
 static void test_local_blocks_do_not_travel(void **state)
@@ -64,6 +76,7 @@ int main(void)
         cmocka_unit_test(test_only_group_sums_leave_a_node),
         cmocka_unit_test(test_weights_enter_each_node_once),
         cmocka_unit_test(test_stage_1_sends_once_per_step),
+        cmocka_unit_test(test_a_unit_is_one_message_to_a_peer),
         cmocka_unit_test(test_local_blocks_do_not_travel),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -22,6 +22,11 @@ static void no_convert(mu_device *device, mu_buffer out, mu_buffer in, int64_t e
 {
 }
 
+static void no_convert_runs(mu_device *device, mu_runs out, mu_runs in, int64_t length,
+                            int64_t elements)
+{
+}
+
 static void no_accumulate(mu_device *device, mu_buffer sum, mu_buffer term, mu_dtype through,
                           bool first, int64_t elements)
 {
@@ -77,6 +82,7 @@ traffic traffic_of(json_t *config, int ranks, int ranks_per_node)
     const mu_device_ops *real = cpu->ops;
     mu_device_ops dry = *real;
     dry.convert = no_convert;
+    dry.convert_runs = no_convert_runs;
     dry.accumulate = no_accumulate;
     dry.download = no_download;
     dry.for_each = no_jobs;
@@ -87,6 +93,7 @@ traffic traffic_of(json_t *config, int ranks, int ranks_per_node)
     counting.post = count;
     c.comm.ops = &counting;
     c.comm.node_ranks = ranks_per_node;
+    c.comm.nodes = ranks / ranks_per_node;
 
     mu_plan plan;
     mu_plan_fresh(&plan, &parsed, &(mu_situation){ranks, {ranks, ranks / ranks_per_node}});
