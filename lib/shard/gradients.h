@@ -20,7 +20,7 @@
 typedef struct {
     const mu_sharding *sharding;
     mu_rounds rounds;
-    int team;           /* ranks; 1 if there are no teams */
+    int team;           /* ranks; 1 if no team adds */
     int64_t held_group; /* how many of the terms that a holder receives make one group */
     int64_t round;
 
@@ -43,7 +43,7 @@ void mu_gradients_free(mu_gradients *gradients);
 /* Round 0 starts a new sum, so an abandoned step leaves no trace. */
 void mu_gradients_begin_round(mu_gradients *gradients, int64_t round);
 
-/* Where the backward pass writes a unit's gradient. */
+/* Where the backward pass writes a unit's gradient. Units that are not tied take turns in it. */
 mu_buffer mu_gradients_scratch(const mu_gradients *gradients, int unit);
 
 /* Takes the unit from its scratch. A rank without a micro-batch calls this too. */

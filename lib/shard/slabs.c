@@ -1,5 +1,7 @@
 #include "shard/slabs.h"
 
+enum { ALIGNMENT = 8 }; /* elements; a GPU is slow on memory that is not aligned to 16 bytes */
+
 /* The room that a parameter has in each slab. Rank 0's share is never short. */
 static int64_t room_of(const mu_sharding *sharding, int parameter)
 {
@@ -18,7 +20,8 @@ static int64_t room_before(const mu_sharding *sharding, int unit, int end)
 int64_t mu_slab_size(const mu_sharding *sharding, int unit)
 {
     const mu_unit *members = &sharding->layout->units[unit];
-    return room_before(sharding, unit, members->first + members->count);
+    int64_t room = room_before(sharding, unit, members->first + members->count);
+    return sharding->comm->ranks == 1 ? room : mu_round_up(room, ALIGNMENT);
 }
 
 int64_t mu_slab_largest(const mu_sharding *sharding)

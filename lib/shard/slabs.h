@@ -3,8 +3,8 @@
  * another, and the holders' slabs follow in rank order. So whatever a rank has for a peer is one
  * stretch of memory, and one message.
  *
- * A unit's slabs have one size: a short share is followed by padding, which travels and is added
- * like the rest, and never read. On one rank, the slab is the unit as it lies.
+ * A unit's slabs have one size: a short share is followed by padding, of any value. It travels and
+ * is added like the rest, and reaches no result. On one rank, the slab is the unit as it lies.
  */
 #pragma once
 

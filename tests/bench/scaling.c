@@ -1,6 +1,6 @@
 /*
- * Prints the table of docs/scaling.md. The bytes come from the real sharding code; the times are
- * those bytes and operations divided by the assumed rates below. Nothing here is measured.
+ * Prints the table of docs/scaling.md. The bytes and messages come from the real sharding code, and
+ * the times from the assumed rates below. Nothing here is measured.
  */
 #include "base/common.h"
 #include "train/traffic.h"

@@ -9,7 +9,8 @@
 enum {
     WIDTH = 64,
     MATRICES = 2 * 7 * WIDTH * WIDTH,
-    BYTES = 2 * (MATRICES + 2 * WIDTH * WIDTH + 5 * WIDTH), /* of the model in bf16 */
+    PADDING = 16 * 4, /* the head's slabs have 260 elements, and room for 264 */
+    BYTES = 2 * (MATRICES + 2 * WIDTH * WIDTH + 5 * WIDTH + PADDING), /* of the model in bf16 */
     ROUNDS = 3,
     UNITS = 4, /* the embedding, two layers and the head */
 };
