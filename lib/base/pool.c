@@ -14,7 +14,10 @@
  */
 enum { SPINS = 200, YIELDS = 4000 };
 
+/* The first is the caller's own thread, and has no handle. */
 typedef struct {
+    /* For its tasks. Taking one proves that the job is still running, so its fields are stable. */
+    _Alignas(64) atomic_int_fast64_t tickets;
     mu_pool *pool;
     pthread_t handle;
     int thread;
@@ -24,14 +27,12 @@ struct mu_pool {
     mu_task *task;
     void *context;
     int64_t count;
-    /* Taking a ticket proves that its job is still running, so the fields above are stable. */
-    _Alignas(64) atomic_int_fast64_t tickets;
+    int threads, started;
+    atomic_bool closing;
     _Alignas(64) atomic_int_fast64_t unfinished;
     atomic_int sleepers;
-    atomic_bool closing;
     pthread_mutex_t mutex;
     pthread_cond_t wake;
-    int worker_count;
     worker workers[];
 };
 
@@ -48,15 +49,37 @@ static void relax(int64_t attempt)
 #endif
 }
 
-static bool run_one(mu_pool *pool, int thread)
+static bool run_one_of(mu_pool *pool, int owner, int thread)
 {
-    int_fast64_t left = atomic_load(&pool->tickets);
+    atomic_int_fast64_t *tickets = &pool->workers[owner].tickets;
+    int_fast64_t left = atomic_load(tickets);
     while (left > 0) {
-        if (atomic_compare_exchange_weak(&pool->tickets, &left, left - 1)) {
-            pool->task(pool->context, pool->count - left, thread);
+        if (atomic_compare_exchange_weak(tickets, &left, left - 1)) {
+            mu_range share = mu_range_share(pool->count, pool->threads, owner);
+            pool->task(pool->context, share.first + share.count - left, thread);
             atomic_fetch_sub(&pool->unfinished, 1);
             return true;
         }
+    }
+    return false;
+}
+
+/* Returns whether it found any task. */
+static bool run_all(mu_pool *pool, int thread)
+{
+    bool found = false;
+    for (int i = 0; i < pool->threads; i++) {
+        while (run_one_of(pool, (thread + i) % pool->threads, thread))
+            found = true;
+    }
+    return found;
+}
+
+static bool has_tickets(mu_pool *pool)
+{
+    for (int i = 0; i < pool->threads; i++) {
+        if (atomic_load(&pool->workers[i].tickets) > 0)
+            return true;
     }
     return false;
 }
@@ -65,7 +88,7 @@ static void sleep_until_work(mu_pool *pool)
 {
     pthread_mutex_lock(&pool->mutex);
     atomic_fetch_add(&pool->sleepers, 1);
-    while (atomic_load(&pool->tickets) == 0 && !atomic_load(&pool->closing))
+    while (!has_tickets(pool) && !atomic_load(&pool->closing))
         pthread_cond_wait(&pool->wake, &pool->mutex);
     atomic_fetch_sub(&pool->sleepers, 1);
     pthread_mutex_unlock(&pool->mutex);
@@ -85,7 +108,7 @@ static void *work(void *argument)
     worker *self = argument;
     pthread_setname_np(pthread_self(), "muond-compute");
     for (int64_t idle = 0; !atomic_load(&self->pool->closing); idle++) {
-        if (run_one(self->pool, self->thread)) {
+        if (run_all(self->pool, self->thread)) {
             idle = 0;
         } else if (idle < SPINS + YIELDS) {
             relax(idle);
@@ -106,10 +129,14 @@ mu_pool *mu_pool_create(int threads, mu_error *error)
         mu_error_set(error, MU_FAILED, "out of memory for %d threads", threads);
         return NULL;
     }
-    *pool = (mu_pool){.mutex = PTHREAD_MUTEX_INITIALIZER, .wake = PTHREAD_COND_INITIALIZER};
-    for (; pool->worker_count < threads - 1; pool->worker_count++) {
-        worker *next = &pool->workers[pool->worker_count];
-        *next = (worker){.pool = pool, .thread = pool->worker_count + 1};
+    *pool = (mu_pool){.threads = threads,
+                      .started = 1,
+                      .mutex = PTHREAD_MUTEX_INITIALIZER,
+                      .wake = PTHREAD_COND_INITIALIZER};
+    for (int i = 0; i < threads; i++)
+        pool->workers[i] = (worker){.pool = pool, .thread = i};
+    for (; pool->started < threads; pool->started++) {
+        worker *next = &pool->workers[pool->started];
         errno = pthread_create(&next->handle, NULL, work, next);
         if (errno != 0) {
             mu_error_set_errno(error, MU_FAILED, "cannot start %d threads", threads);
@@ -126,7 +153,7 @@ void mu_pool_destroy(mu_pool *pool)
         return;
     atomic_store(&pool->closing, true);
     wake_sleepers(pool);
-    for (int i = 0; i < pool->worker_count; i++)
+    for (int i = 1; i < pool->started; i++)
         pthread_join(pool->workers[i].handle, NULL);
     free(pool);
 }
@@ -134,7 +161,7 @@ void mu_pool_destroy(mu_pool *pool)
 void mu_pool_run(mu_pool *pool, int64_t count, mu_task *task, void *context)
 {
     assert(atomic_load(&pool->unfinished) == 0);
-    if (count <= 1 || pool->worker_count == 0) {
+    if (count <= 1 || pool->threads == 1) {
         for (int64_t index = 0; index < count; index++)
             task(context, index, 0);
         return;
@@ -143,10 +170,11 @@ void mu_pool_run(mu_pool *pool, int64_t count, mu_task *task, void *context)
     pool->context = context;
     pool->count = count;
     atomic_store(&pool->unfinished, count);
-    atomic_store(&pool->tickets, count);
+    /* Ours come last, or a quick worker would take them before it has its own. */
+    for (int i = pool->threads - 1; i >= 0; i--)
+        atomic_store(&pool->workers[i].tickets, mu_range_share(count, pool->threads, i).count);
     wake_sleepers(pool);
-    while (run_one(pool, 0))
-        continue;
+    run_all(pool, 0);
     for (int64_t attempt = 0; atomic_load(&pool->unfinished) > 0; attempt++)
         relax(attempt);
 }

@@ -1,6 +1,7 @@
 /*
- * Compute threads. The caller cuts work into numbered tasks, and whichever thread is free takes the
- * next; so results may depend on how the work is cut, but never on the number of threads.
+ * Compute threads. The caller cuts work into numbered tasks. Each thread begins on its own stretch
+ * of them, so that in a series of jobs it finds its data in its own cache, and then helps the
+ * others. Results may depend on how the work is cut, but never on the number of threads.
  */
 #pragma once
 

@@ -101,11 +101,13 @@ typedef struct {
     mu_cpu *cpu;
     mu_device_job *job;
     void *context;
+    atomic_int_fast64_t begun;
 } job_list;
 
-static void run_job(void *context, int64_t index, int thread)
+/* Jobs begin in their order, and not in the pool's, since the largest come first. */
+static void run_job(void *context, int64_t task, int thread)
 {
-    const job_list *jobs = context;
+    job_list *jobs = context;
     mu_cpu *cpu = jobs->cpu;
     mu_cpu view = {.device = cpu->device,
                    .threads = cpu->threads,
@@ -113,7 +115,7 @@ static void run_job(void *context, int64_t index, int thread)
                    .thread = thread,
                    .scratch = cpu->scratch,
                    .root = cpu};
-    jobs->job(&view.device, jobs->context, index, thread);
+    jobs->job(&view.device, jobs->context, atomic_fetch_add(&jobs->begun, 1), thread);
 }
 
 static void for_each(mu_device *device, int64_t count, int lanes, mu_device_job *job, void *context)

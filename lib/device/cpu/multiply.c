@@ -84,14 +84,14 @@ static void multiply_tile(const tiling *tiles, mu_range rows, mu_range columns, 
         mirror((mu_matrix){p->out, p->n}, rows, columns);
 }
 
-/* Tiles go down each column in turn, so that a triangle's longest come first. */
+/* Tiles go along each row in turn, so a thread keeps the rows that it has in other operations. */
 static void tile_task(const void *arguments, mu_range task, int thread)
 {
     const tiling *tiles = arguments;
     const mu_product *p = &tiles->product;
-    int64_t down = mu_divide_up(p->m, tiles->tile_rows);
-    mu_range rows = mu_range_piece(p->m, tiles->tile_rows, task.first % down);
-    mu_range columns = mu_range_piece(p->n, tiles->tile_columns, task.first / down);
+    int64_t across = mu_divide_up(p->n, tiles->tile_columns);
+    mu_range rows = mu_range_piece(p->m, tiles->tile_rows, task.first / across);
+    mu_range columns = mu_range_piece(p->n, tiles->tile_columns, task.first % across);
     if (p->symmetric)
         rows = mu_range_overlap(rows, (mu_range){columns.first, p->m});
     if (rows.count > 0)
