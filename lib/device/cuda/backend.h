@@ -70,6 +70,11 @@ bool mu_cuda_drain(mu_cuda *gpu, cudaStream_t stream);
 bool mu_cuda_create_events(mu_cuda *gpu, cudaEvent_t *events, int count);
 void mu_cuda_destroy_events(cudaEvent_t *events, int count);
 
+/* elementwise.cu */
+
+/* Copies what lies left of the diagonal's square, in some rows of a matrix, to its mirror image. */
+void mu_cuda_mirror(mu_cuda *gpu, mu_buffer matrix, int64_t side, mu_range rows);
+
 /* multiply.c */
 
 /* `count` products whose operands and results lie these many elements apart. */

@@ -81,6 +81,23 @@ static void add_diagonal(mu_device *device, mu_buffer values, float amount, int6
     launch(device, add_diagonal_kernel, over_threads(size), values, amount, size);
 }
 
+/* Neighbouring threads read along a row, and each writes a packet of another row. */
+KERNEL mirror_kernel(mu_buffer matrix, int64_t side, mu_range rows)
+{
+    int64_t column = thread_number() % rows.first;
+    int64_t top = rows.first + thread_number() / rows.first * PACKET;
+    int n = packet_size(top, rows.first + rows.count);
+    if (n > 0)
+        store(matrix, column * side + top, n,
+              [&](int i) { return load(matrix, (top + i) * side + column, i < n)[0]; });
+}
+
+void mu_cuda_mirror(mu_cuda *gpu, mu_buffer matrix, int64_t side, mu_range rows)
+{
+    launch(&gpu->device, mirror_kernel, over_threads(rows.first * mu_divide_up(rows.count, PACKET)),
+           matrix, side, rows);
+}
+
 KERNEL row_squares_kernel(double *squares, const float *values, int64_t rows, int64_t width)
 {
     int64_t row = team_row();

@@ -6,6 +6,8 @@
 
 #define WORKSPACE_BYTES (32 * MU_MIB) /* what cuBLAS recommends for Hopper */
 
+enum { BAND = 2048 }; /* rows; a smaller square has too few tiles for a card's multiprocessors */
+
 static bool check(mu_cuda *gpu, cublasStatus_t status, const char *call)
 {
     /* When an earlier kernel has faulted, the stream knows more about it than cuBLAS does. */
@@ -29,7 +31,8 @@ static cublasOperation_t operation_of(mu_matrix matrix)
 }
 
 /* To column-major cuBLAS each of our matrices is its transpose, so it computes out' = b' a'. */
-void mu_cuda_multiply_batch(mu_cuda *gpu, const mu_product *product, mu_cuda_batch batch)
+static void multiply_into(mu_cuda *gpu, const mu_product *product, int out_stride,
+                          mu_cuda_batch batch)
 {
     if (product->m == 0 || product->n == 0 || !mu_cuda_admit(gpu))
         return;
@@ -42,21 +45,44 @@ void mu_cuda_multiply_batch(mu_cuda *gpu, const mu_product *product, mu_cuda_bat
     if (batch.count == 1)
         BLAS(gpu, cublasGemmEx, gpu->blas, operation_of(b), operation_of(a), n, m, k,
              &product->alpha, b.buffer.data, type_of(b.buffer), (int)b.stride, a.buffer.data,
-             type_of(a.buffer), (int)a.stride, &beta, out.data, type_of(out), n, compute,
+             type_of(a.buffer), (int)a.stride, &beta, out.data, type_of(out), out_stride, compute,
              CUBLAS_GEMM_DEFAULT);
     else
         BLAS(gpu, cublasGemmStridedBatchedEx, gpu->blas, operation_of(b), operation_of(a), n, m, k,
              &product->alpha, b.buffer.data, type_of(b.buffer), (int)b.stride, batch.b,
              a.buffer.data, type_of(a.buffer), (int)a.stride, batch.a, &beta, out.data,
-             type_of(out), n, batch.out, (int)batch.count, compute, CUBLAS_GEMM_DEFAULT);
+             type_of(out), out_stride, batch.out, (int)batch.count, compute, CUBLAS_GEMM_DEFAULT);
 }
 
-/* A symmetric result is computed whole: cuBLAS has no 16-bit product of one triangle. */
+void mu_cuda_multiply_batch(mu_cuda *gpu, const mu_product *product, mu_cuda_batch batch)
+{
+    multiply_into(gpu, product, (int)product->n, batch);
+}
+
+/* cuBLAS has no 16-bit product of one triangle, so each band of rows goes up to the diagonal. */
+static void multiply_triangle(mu_cuda *gpu, const mu_product *whole)
+{
+    for (int64_t index = 0; index * BAND < whole->m; index++) {
+        mu_range rows = mu_range_piece(whole->m, BAND, index);
+        mu_product band = *whole;
+        band.m = rows.count;
+        band.n = rows.first + rows.count;
+        band.a.buffer =
+            mu_buffer_at(whole->a.buffer, rows.first * (whole->a.transposed ? 1 : whole->a.stride));
+        band.out = mu_buffer_at(whole->out, rows.first * whole->n);
+        multiply_into(gpu, &band, (int)whole->n, (mu_cuda_batch){.count = 1});
+        mu_cuda_mirror(gpu, whole->out, whole->n, rows);
+    }
+}
+
 static void multiply(mu_device *device, const mu_product *product)
 {
     if (product->addend.data && product->addend.data != product->out.data)
         device->ops->convert(device, product->out, product->addend, product->m * product->n);
-    mu_cuda_multiply_batch((mu_cuda *)device, product, (mu_cuda_batch){.count = 1});
+    if (product->symmetric)
+        multiply_triangle((mu_cuda *)device, product);
+    else
+        mu_cuda_multiply_batch((mu_cuda *)device, product, (mu_cuda_batch){.count = 1});
 }
 
 bool mu_cuda_open_multiply(mu_cuda *gpu)

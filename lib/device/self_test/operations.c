@@ -86,9 +86,9 @@ static void multiply(mu_trial *t)
         p.addend = layout == 1 ? p.out : layout == 2 ? values(t, p.m * p.n) : absent;
         RUN(multiply, &p);
     }
-    mu_product gram = {t->shape.m, t->shape.m, t->shape.k, .alpha = 0.1f, .symmetric = true};
-    gram.a = operand(t, gram.m, gram.k, false, 0);
-    gram.b = (mu_matrix){gram.a.buffer, gram.a.stride, true};
+    mu_product gram = {t->shape.n, t->shape.n, t->shape.k, .alpha = 0.1f, .symmetric = true};
+    gram.a = operand(t, gram.m, gram.k, t->dtype == MU_FP16, 0);
+    gram.b = (mu_matrix){gram.a.buffer, gram.a.stride, !gram.a.transposed};
     gram.out = values(t, gram.m * gram.m);
     RUN(multiply, &gram);
 }

@@ -5,12 +5,13 @@
 
 #include <math.h>
 
-/* The first is the short test's. Together they reach each size of a GPU's teams and tiles. */
+/* The first is the short test's. Together they reach each size of a GPU's teams, tiles and bands.
+ */
 static const mu_trial_shape shapes[] = {
     {3, 523, 19, 24, 40, {1, 67, 2, 1, 10}},       {1, 1, 1, 1, 1, {1, 1, 1, 1, 2}},
     {37, 54, 37, 131, 55, {2, 37, 6, 2, 18}},      {64, 128, 64, 128, 32, {2, 128, 4, 2, 64}},
     {300, 9, 300, 3, 7, {1, 9, 2, 2, 70}},         {2, 8203, 5, 9, 1101, {1, 2059, 1, 1, 4}},
-    {24, 2048, 256, 256, 256, {1, 96, 2, 1, 128}},
+    {24, 2048, 256, 256, 256, {1, 96, 2, 1, 128}}, {1, 1, 1, 2067, 3, {1, 1, 1, 1, 2}},
 };
 
 static double value_at(const mu_trial_array *array, int64_t index)
