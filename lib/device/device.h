@@ -121,7 +121,7 @@ typedef struct {
     /* Waits for all that is queued. Once it has failed, it always does. */
     bool (*finish)(mu_device *device, mu_error *error);
 
-    /* Runs jobs [0, count), at most `lanes` of them at a time; `lanes` is 1 or `device->lanes`. */
+    /* Begins jobs [0, count) in order, at most `lanes` at a time: 1, or `device->lanes`. */
     void (*for_each)(mu_device *device, int64_t count, int lanes, mu_device_job *job,
                      void *context);
 
@@ -179,12 +179,13 @@ typedef struct {
 
     /*
      * out = silu(gate) up, where a row of gate_up is `width` gates, then `width` ups. The backward
-     * pass takes the gradient of `out` in `out`, and leaves the forward result there.
+     * pass takes the gradient of `out` in `out`, and leaves the forward result there. It replaces
+     * `gate_up` with its gradient.
      */
     void (*swiglu)(mu_device *device, mu_buffer out, mu_buffer gate_up, int64_t rows,
                    int64_t width);
-    void (*swiglu_backward)(mu_device *device, mu_buffer gate_up_gradient, mu_buffer out,
-                            mu_buffer gate_up, int64_t rows, int64_t width);
+    void (*swiglu_backward)(mu_device *device, mu_buffer out, mu_buffer gate_up, int64_t rows,
+                            int64_t width);
 
     /*
      * losses[row] = -log softmax(logits[row])[targets[row]], both fp32; `logits` is used up.

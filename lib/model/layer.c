@@ -204,28 +204,28 @@ void mu_layer_backward(const mu_layer *layer, const mu_activations *saved)
     const mu_model_config *config = &model->config;
     mu_device *device = device_of(layer);
     mu_attention attention = attention_of(layer, saved);
-    mu_buffer stream = model->stream_gradient, wide = model->wide_gradient;
+    mu_buffer stream = model->stream_gradient, qkv = model->qkv_gradient;
     int64_t tokens = tokens_of(layer);
 
     input_backward(projection(layer, MU_LAYER_DOWN), model->inner, stream);
-    device->ops->swiglu_backward(device, wide, model->inner, saved->gate_up, tokens,
+    device->ops->swiglu_backward(device, model->inner, saved->gate_up, tokens,
                                  config->intermediate_size);
     weight_backward(projection(layer, MU_LAYER_DOWN), stream, model->inner, false);
-    enter_backward(layer, MU_LAYER_MLP_NORM, MU_LAYER_GATE, wide, saved->middle);
+    enter_backward(layer, MU_LAYER_MLP_NORM, MU_LAYER_GATE, saved->gate_up, saved->middle);
 
     if (has(layer, MU_LAYER_O_BIAS))
         device->ops->bias_backward(device, gradient(layer, MU_LAYER_O_BIAS), stream, tokens,
                                    config->hidden_size);
     weight_backward(projection(layer, MU_LAYER_O), stream, saved->attended, false);
     input_backward(projection(layer, MU_LAYER_O), model->inner, stream);
-    device->ops->attention_backward(device, &attention, wide, model->inner);
-    device->ops->rotate(device, wide, model->angles, attention.shape, true);
+    device->ops->attention_backward(device, &attention, qkv, model->inner);
+    device->ops->rotate(device, qkv, model->angles, attention.shape, true);
     if (has(layer, MU_LAYER_Q_NORM))
-        norm_heads_backward(layer, saved, wide);
+        norm_heads_backward(layer, saved, qkv);
     if (has(layer, MU_LAYER_Q_BIAS))
-        device->ops->bias_backward(device, gradient(layer, MU_LAYER_Q_BIAS), wide, tokens,
+        device->ops->bias_backward(device, gradient(layer, MU_LAYER_Q_BIAS), qkv, tokens,
                                    qkv_width(config));
-    enter_backward(layer, MU_LAYER_ATTENTION_NORM, MU_LAYER_Q, wide, saved->input);
+    enter_backward(layer, MU_LAYER_ATTENTION_NORM, MU_LAYER_Q, qkv, saved->input);
 }
 
 /* A few rows of logits at a time, each tile forward and at once backward. */

@@ -72,7 +72,7 @@ void mu_model_take_memory(mu_model *model, mu_memory *memory)
     model->normed_gradient = per_token(model, memory, hidden);
     model->stream_gradient = per_token(model, memory, hidden);
     model->inner = per_token(model, memory, mu_max(config->intermediate_size, queries));
-    model->wide_gradient = per_token(model, memory, mu_max(2 * config->intermediate_size, qkv));
+    model->qkv_gradient = per_token(model, memory, qkv);
 
     int64_t logits = mu_min(tokens, model->sharding->device->logit_rows) * config->vocab_size;
     model->logits = mu_memory_take(memory, MU_MEMORY_WORKSPACE, MU_FP32, logits);

@@ -31,8 +31,8 @@ typedef struct {
     mu_buffer normed, normed_gradient; /* [tokens, hidden] */
     mu_buffer stream_gradient;         /* [tokens, hidden] */
     mu_buffer inner;                   /* [tokens, the MLP's or the queries' width] */
-    mu_buffer wide_gradient;           /* [tokens, gate_up's or qkv's width] */
-    mu_buffer logits, logit_gradient;  /* [logit_rows, vocabulary] */
+    mu_buffer qkv_gradient;
+    mu_buffer logits, logit_gradient; /* [logit_rows, vocabulary] */
     void *workspace;
 } mu_model;
 

@@ -108,8 +108,9 @@ static void rotate(mu_device *device, mu_buffer qkv, mu_buffer angles, mu_attent
 }
 
 typedef struct {
-    mu_buffer out, gate_up, gradient; /* without `gradient`, the forward pass */
+    mu_buffer out, gate_up;
     int64_t width;
+    bool backward;
 } swiglu_arguments;
 
 INLINE vector sigmoid(vector x)
@@ -129,29 +130,28 @@ static void swiglu_range(const void *arguments, mu_range rows, int thread)
             prefetch(with.out, outs + with.width + at);
             vector gate = load(with.gate_up, gates + at, n), up = load(with.gate_up, ups + at, n);
             vector opening = sigmoid(gate), silu = gate * opening;
-            if (with.gradient.data) {
-                prefetch(with.gradient, next + at);
-                prefetch(with.gradient, next + with.width + at);
+            if (with.backward) {
                 vector incoming = load(with.out, outs + at, n);
-                store(with.gradient, gates + at, n,
+                store(with.gate_up, gates + at, n,
                       incoming * up * fused(silu, 1 - opening, opening));
-                store(with.gradient, ups + at, n, incoming * silu);
+                store(with.gate_up, ups + at, n, incoming * silu);
             }
             store(with.out, outs + at, n, silu * up);
         }
     }
 }
 
-static void swiglu_backward(mu_device *device, mu_buffer gate_up_gradient, mu_buffer out,
-                            mu_buffer gate_up, int64_t rows, int64_t width)
-{
-    mu_cpu_run(device, rows, mu_cpu_row_grain(width), swiglu_range,
-               &(swiglu_arguments){out, gate_up, gate_up_gradient, width});
-}
-
 static void swiglu(mu_device *device, mu_buffer out, mu_buffer gate_up, int64_t rows, int64_t width)
 {
-    swiglu_backward(device, (mu_buffer){0}, out, gate_up, rows, width);
+    mu_cpu_run(device, rows, mu_cpu_row_grain(width), swiglu_range,
+               &(swiglu_arguments){out, gate_up, width, false});
+}
+
+static void swiglu_backward(mu_device *device, mu_buffer out, mu_buffer gate_up, int64_t rows,
+                            int64_t width)
+{
+    mu_cpu_run(device, rows, mu_cpu_row_grain(width), swiglu_range,
+               &(swiglu_arguments){out, gate_up, width, true});
 }
 
 typedef struct {

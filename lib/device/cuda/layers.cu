@@ -135,8 +135,7 @@ static void rotate(mu_device *device, mu_buffer qkv, mu_buffer angles, mu_attent
 }
 
 template <bool backward>
-KERNEL swiglu_kernel(mu_buffer gradient, mu_buffer out, mu_buffer gate_up, int64_t rows,
-                     int64_t width)
+KERNEL swiglu_kernel(mu_buffer out, mu_buffer gate_up, int64_t rows, int64_t width)
 {
     if (team_row() >= rows)
         return;
@@ -149,26 +148,25 @@ KERNEL swiglu_kernel(mu_buffer gradient, mu_buffer out, mu_buffer gate_up, int64
             opening[i] = __fdividef(1, 1 + exp2f(gate[i] * -LOG2_E));
             silu[i] = gate[i] * opening[i];
         }
+        store(out, outs + at, n, [&](int i) { return silu[i] * up[i]; });
         if (backward) {
-            store(gradient, gates + at, n, [&](int i) {
+            store(gate_up, gates + at, n, [&](int i) {
                 return incoming[i] * up[i] * fmaf(silu[i], 1 - opening[i], opening[i]);
             });
-            store(gradient, ups + at, n, [&](int i) { return incoming[i] * silu[i]; });
+            store(gate_up, ups + at, n, [&](int i) { return incoming[i] * silu[i]; });
         }
-        store(out, outs + at, n, [&](int i) { return silu[i] * up[i]; });
     }
 }
 
 static void swiglu(mu_device *device, mu_buffer out, mu_buffer gate_up, int64_t rows, int64_t width)
 {
-    launch(device, swiglu_kernel<false>, over_rows(rows, width), {}, out, gate_up, rows, width);
+    launch(device, swiglu_kernel<false>, over_rows(rows, width), out, gate_up, rows, width);
 }
 
-static void swiglu_backward(mu_device *device, mu_buffer gate_up_gradient, mu_buffer out,
-                            mu_buffer gate_up, int64_t rows, int64_t width)
+static void swiglu_backward(mu_device *device, mu_buffer out, mu_buffer gate_up, int64_t rows,
+                            int64_t width)
 {
-    launch(device, swiglu_kernel<true>, over_rows(rows, width), gate_up_gradient, out, gate_up,
-           rows, width);
+    launch(device, swiglu_kernel<true>, over_rows(rows, width), out, gate_up, rows, width);
 }
 
 KERNEL cross_entropy_kernel(float *losses, mu_buffer gradient, const float *logits,

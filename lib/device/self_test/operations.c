@@ -170,8 +170,7 @@ static void swiglu(mu_trial *t)
 {
     mu_buffer gate_up = mu_trial_values(t, t->dtype, 2 * area(t), -12, 12);
     RUN(swiglu, values(t, area(t)), gate_up, t->shape.rows, t->shape.width);
-    mu_buffer out = values(t, area(t));
-    RUN(swiglu_backward, values(t, 2 * area(t)), out, gate_up, t->shape.rows, t->shape.width);
+    RUN(swiglu_backward, values(t, area(t)), gate_up, t->shape.rows, t->shape.width);
 }
 
 /* The logits are beyond the range of exp. In fp32 the gradient replaces them, as in the model. */

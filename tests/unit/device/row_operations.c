@@ -96,8 +96,8 @@ static void swiglu(trial *t)
 
         tensor incoming = trial_random(t, t->dtype, out.count, 1);
         tensor gradient = trial_blank(t, t->dtype, gate_up.count);
-        t->ops->swiglu_backward(t->device, gradient.buffer, incoming.buffer, gate_up.buffer, rows,
-                                width);
+        gradient.buffer = gate_up.buffer;
+        t->ops->swiglu_backward(t->device, incoming.buffer, gate_up.buffer, rows, width);
         plain_swiglu_backward(gradient.plain, incoming.plain, gate_up.plain, rows, width);
         trial_expect(t, gradient, TOLERANCE);
         assert_memory_equal(incoming.buffer.data, out.buffer.data,
