@@ -3,7 +3,8 @@
  *
  * Up to DEPTH terms of `b` are packed into narrow panels, which stay in the second-level cache. A
  * strip of a few rows of `a` meets each panel in turn, with its sums in registers. Meanwhile the
- * next rows of `a` are fetched, since in training they are rarely in a near cache.
+ * result, the next rows of `a` and the next terms of `b` are fetched, since in training they are
+ * rarely in a near cache. They come a line at a time: a burst of fetches would stall the sums.
  * docs/performance.md compares this with the matrix libraries.
  *
  * An element adds its terms in order, in blocks that depend on `k` alone. So its bits do not depend
@@ -19,39 +20,42 @@ enum {
     PANEL = PANEL_VECTORS * LANES,
     BAND = 48, /* rows of `a` that are widened or transposed together: whole strips and vectors */
     DEPTH = 256,
-    MOST_COLUMNS = 320,
+    TURN = LANES == 16 ? 4 : 16, /* terms from one fetch to the next */
+    MOST_COLUMNS = LANES == 16 ? 384 : 320,
     CACHE_LINE = 64,
-    BAND_PITCH = DEPTH + CACHE_LINE / sizeof(float), /* spreads the rows over the cache's sets */
+    LINE_FLOATS = CACHE_LINE / sizeof(float),
+    PANEL_LINES = (PANEL + LINE_FLOATS - 1) / LINE_FLOATS,
+    BAND_PITCH = DEPTH + LINE_FLOATS, /* spreads the rows over the cache's sets */
 };
 
 typedef struct {
     float band[BAND * BAND_PITCH], panels[DEPTH * MOST_COLUMNS];
 } panel_room;
 
-/* What is left of a block that is being prefetched, `share` cache lines at a time. */
+/* What is left of a block that is being fetched. */
 typedef struct {
     const char *row;
-    int64_t rows, row_bytes, stride_bytes, at, share;
+    int64_t rows, row_bytes, stride_bytes, at;
 } lookahead;
 
-static lookahead look_ahead(block next, int64_t turns)
+static lookahead look_ahead(mu_matrix matrix, mu_range rows, mu_range columns)
 {
-    int64_t size = mu_dtype_size(next.corner.dtype), bytes = next.columns * size;
-    int64_t lines = next.rows * mu_divide_up(bytes, CACHE_LINE);
-    return (lookahead){next.corner.data, next.rows, bytes, next.stride * size,
-                       .share = mu_divide_up(lines, mu_max(1, turns))};
+    block next = block_of(matrix, rows, columns);
+    int64_t size = mu_dtype_size(next.corner.dtype);
+    return (lookahead){next.corner.data, next.columns > 0 ? next.rows : 0, next.columns * size,
+                       next.stride * size};
 }
 
-INLINE void fetch_share(lookahead *next)
+INLINE void fetch_line(lookahead *next)
 {
-    for (int64_t line = 0; line < next->share && next->rows > 0; line++) {
-        __builtin_prefetch(next->row + next->at, 0, 2);
-        next->at += CACHE_LINE;
-        if (next->at >= next->row_bytes) {
-            next->row += next->stride_bytes;
-            next->rows--;
-            next->at = 0;
-        }
+    if (next->rows == 0)
+        return;
+    __builtin_prefetch(next->row + next->at, 0, 2);
+    next->at += CACHE_LINE;
+    if (next->at >= next->row_bytes) {
+        next->row += next->stride_bytes;
+        next->rows--;
+        next->at = 0;
     }
 }
 
@@ -97,8 +101,20 @@ static block straighten(float *room, mu_matrix a, mu_range rows, mu_range terms)
     return to;
 }
 
+INLINE void add_term(vector sums[STRIP][PANEL_VECTORS], const float *rows[STRIP],
+                     const vector *panel, int64_t term)
+{
+    UNROLLED
+    for (int i = 0; i < STRIP; i++) {
+        UNROLLED
+        for (int64_t j = 0; j < PANEL_VECTORS; j++)
+            sums[i][j] = fused(splat(rows[i][term]), panel[term * PANEL_VECTORS + j], sums[i][j]);
+    }
+}
+
 /* out = alpha strip panel + beta out, where `out` is at most STRIP by PANEL. */
-INLINE void meet(block out, float alpha, float beta, block strip, const vector *panel)
+INLINE void meet(block out, float alpha, float beta, block strip, const vector *panel,
+                 lookahead *next)
 {
     const float *rows[STRIP];
     vector sums[STRIP][PANEL_VECTORS];
@@ -107,20 +123,21 @@ INLINE void meet(block out, float alpha, float beta, block strip, const vector *
         int64_t row = mu_min(i, out.rows - 1); /* a short strip repeats its last */
         rows[i] = (const float *)strip.corner.data + row * strip.stride;
         UNROLLED
-        for (int64_t j = 0; j < PANEL_VECTORS; j++) {
-            prefetch(out.corner, row * out.stride + j * LANES);
+        for (int64_t j = 0; j < PANEL_VECTORS; j++)
             sums[i][j] = splat(0);
-        }
     }
-#pragma GCC unroll 4
-    for (int64_t term = 0; term < strip.columns; term++, panel += PANEL_VECTORS) {
+    int64_t term = 0;
+    for (int64_t turn = 0; term + TURN <= strip.columns; turn++, term += TURN) {
+        if (turn < (int64_t)STRIP * PANEL_LINES)
+            prefetch(out.corner,
+                     turn / PANEL_LINES * out.stride + turn % PANEL_LINES * LINE_FLOATS);
+        fetch_line(next);
         UNROLLED
-        for (int i = 0; i < STRIP; i++) {
-            UNROLLED
-            for (int64_t j = 0; j < PANEL_VECTORS; j++)
-                sums[i][j] = fused(splat(rows[i][term]), panel[j], sums[i][j]);
-        }
+        for (int i = 0; i < TURN; i++)
+            add_term(sums, rows, panel, term + i);
     }
+    for (int64_t i = 0; i < (strip.columns & (TURN - 1)); i++)
+        add_term(sums, rows, panel, term + i);
     UNROLLED
     for (int i = 0; i < STRIP; i++) {
         UNROLLED
@@ -136,40 +153,41 @@ INLINE void meet(block out, float alpha, float beta, block strip, const vector *
     }
 }
 
-/* The usual case, with the shape known to the compiler. */
-OUT_OF_LINE void meet_whole(float *out, int64_t out_stride, float alpha, float beta, float *strip,
-                            int64_t stride, int64_t terms, const vector *panel)
+/* The usual case, and faster as the compiler knows it: a whole strip, whole panels, whole turns. */
+OUT_OF_LINE void meet_whole(block out, float alpha, float beta, block strip, const vector *panels,
+                            lookahead *next)
 {
-    meet((block){floats(out), out_stride, STRIP, PANEL}, alpha, beta,
-         (block){floats(strip), stride, STRIP, terms}, panel);
+    lookahead ahead = *next;
+    strip.columns &= -TURN;
+    for (int64_t left = 0; left < out.columns; left += PANEL)
+        meet((block){floats((float *)out.corner.data + left), out.stride, STRIP, PANEL}, alpha,
+             beta, strip, panels + left / LANES * strip.columns, &ahead);
+    *next = ahead;
 }
 
-OUT_OF_LINE void meet_edge(block out, float alpha, float beta, block strip, const vector *panel)
+OUT_OF_LINE void meet_edge(block out, float alpha, float beta, block strip, const vector *panel,
+                           lookahead *next)
 {
     out.corner.dtype = MU_FP32; /* as it is already; this spares the code for other dtypes */
-    meet(out, alpha, beta, strip, panel);
+    meet(out, alpha, beta, strip, panel, next);
 }
 
 /* Of row i, only the first `diagonal` + i + 1 columns are needed. */
 static void multiply_band(block out, float alpha, float beta, block band, const float *panels,
-                          block next_band, int64_t diagonal)
+                          int64_t diagonal, lookahead next_a, lookahead *next_b)
 {
-    lookahead next =
-        look_ahead(next_band, mu_divide_up(out.rows, STRIP) * mu_divide_up(out.columns, PANEL));
     for (int64_t top = 0; top < out.rows; top += STRIP) {
+        lookahead *next = next_a.rows > 0 ? &next_a : next_b;
         mu_range rows = {top, mu_min(STRIP, out.rows - top)};
         block strip = block_within(band, rows, (mu_range){0, band.columns});
-        for (int64_t left = 0; left < mu_min(out.columns, diagonal + top + STRIP); left += PANEL) {
-            block part =
-                block_within(out, rows, (mu_range){left, mu_min(PANEL, out.columns - left)});
-            const vector *panel = (const vector *)(panels + left * band.columns);
-            fetch_share(&next);
-            if (part.rows == STRIP && part.columns == PANEL)
-                meet_whole(part.corner.data, part.stride, alpha, beta, strip.corner.data,
-                           strip.stride, strip.columns, panel);
-            else
-                meet_edge(part, alpha, beta, strip, panel);
-        }
+        int64_t width = mu_min(out.columns, mu_round_up(diagonal + top + STRIP, PANEL));
+        bool usual = rows.count == STRIP && band.columns % TURN == 0;
+        mu_range whole = {0, usual ? width / PANEL * PANEL : 0};
+        meet_whole(block_within(out, rows, whole), alpha, beta, strip, (const vector *)panels,
+                   next);
+        for (int64_t left = whole.count; left < width; left += PANEL)
+            meet_edge(block_within(out, rows, (mu_range){left, mu_min(PANEL, width - left)}), alpha,
+                      beta, strip, (const vector *)(panels + left * band.columns), next);
     }
 }
 
@@ -177,16 +195,17 @@ static void multiply_band(block out, float alpha, float beta, block band, const 
 static void multiply_panels(const mu_tile_product *p, bool lower, panel_room *room)
 {
     int64_t depth = mu_round_up(mu_divide_up(p->k, mu_divide_up(p->k, DEPTH)), LANES);
-    for (int64_t first = 0; first < p->k; first += depth) {
-        mu_range terms = {first, mu_min(depth, p->k - first)};
+    mu_range columns = {0, p->n};
+    for (int64_t slice = 0; slice * depth < p->k; slice++) {
+        mu_range terms = mu_range_piece(p->k, depth, slice);
         pack_panels(room->panels, p->b, terms, p->n);
+        lookahead next_b = look_ahead(p->b, mu_range_piece(p->k, depth, slice + 1), columns);
         for (int64_t index = 0; index * BAND < p->m; index++) {
             mu_range rows = mu_range_piece(p->m, BAND, index);
-            multiply_band(block_of(p->out, rows, (mu_range){0, p->n}), p->alpha,
-                          first ? 1 : p->beta, straighten(room->band, p->a, rows, terms),
-                          room->panels,
-                          block_of(p->a, mu_range_piece(p->m, BAND, index + 1), terms),
-                          lower ? rows.first : p->n);
+            multiply_band(block_of(p->out, rows, columns), p->alpha, slice ? 1 : p->beta,
+                          straighten(room->band, p->a, rows, terms), room->panels,
+                          lower ? rows.first : p->n,
+                          look_ahead(p->a, mu_range_piece(p->m, BAND, index + 1), terms), &next_b);
         }
     }
 }
