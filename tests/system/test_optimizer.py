@@ -78,3 +78,13 @@ def test_the_rate_follows_its_formula_across_resumes(new_run, kind, shape):
     factors = [(t + 1) / 3 if t < 3 else 0.1 + 0.9 * shape(t) for t in range(16)]
     assert [line["lr"] for line in run.metrics()] == pytest.approx(0.02 * np.array(factors))
     assert run.metrics()[-1]["val_loss"] < run.metrics()[0]["loss"] - 1
+
+
+def test_polar_express_is_saved_as_its_numbers(new_run):
+    named = new_run({"optimizer.muon.ns_coefficients": "polar_express"})
+    named.train()
+    table = named.checkpoint().group("muon")["ns_coefficients"]
+    assert [round(a, 3) for a, _, _ in table] == [8.157, 4.043, 3.892, 3.286, 2.347]
+    spelled = new_run({"optimizer.muon.ns_coefficients": table})
+    spelled.train()
+    assert spelled.checkpoint().differing(named.checkpoint()) == []

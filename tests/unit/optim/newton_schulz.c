@@ -47,17 +47,17 @@ static json_t *muon_group(json_t *given)
     return group;
 }
 
-static matrix orthogonalized(mu_device *device, json_t *group, matrix m)
+static matrix orthogonalized(mu_device *device, mu_dtype dtype, json_t *group, matrix m)
 {
     mu_error error;
     mu_ns_extent extent = {0};
     mu_ns_extent_include(&extent, m.rows, m.columns);
     mu_memory memory = {device};
-    mu_ns_take_memory(&memory, MU_FP32, extent);
+    mu_ns_take_memory(&memory, dtype, extent);
     assert_true(mu_memory_allocate(&memory, &error));
     mu_group bound = mu_group_bind(group);
     mu_newton_schulz(device, &bound, (mu_buffer){m.values, MU_FP32}, m.rows, m.columns,
-                     mu_ns_take_memory(&memory, MU_FP32, extent));
+                     mu_ns_take_memory(&memory, dtype, extent));
     assert_true(device->ops->finish(device, &error));
     mu_memory_release(&memory);
     return m;
@@ -83,7 +83,7 @@ static double error_of(json_t *group, const matrix *m, const matrix *found)
 static void expect_close(mu_device *device, json_t *given, matrix m, double tolerance)
 {
     json_t *group = muon_group(given);
-    matrix found = orthogonalized(device, group, m);
+    matrix found = orthogonalized(device, MU_FP32, group, m);
     double error = error_of(group, &m, &found);
     if (!(error < tolerance))
         fail_msg("%" PRId64 " x %" PRId64 ": the error is %g with %s", m.rows, m.columns, error,
@@ -141,7 +141,7 @@ static void test_long_runs_stay_bounded(void **device)
     for (int n = 0; n < 2 * MU_MOST_NS_STEPS; n++) {
         json_t *group = muon_group(json_pack("{si ss*}", "ns_steps", n / 2 + 1, "ns_coefficients",
                                              n % 2 ? "polar_express" : NULL));
-        matrix found = orthogonalized(*device, group, make(24, 70, 2, 1e-3));
+        matrix found = orthogonalized(*device, MU_FP32, group, make(24, 70, 2, 1e-3));
         double squares = 0;
         for (int i = 0; i < MOST; i++)
             squares += (double)found.values[i] * found.values[i];
@@ -158,11 +158,56 @@ static void test_the_input_scale_does_not_matter(void **device)
         matrix m = make(19, 53, 96, 1), scaled = m;
         for (int i = 0; i < MOST; i++)
             scaled.values[i] *= scales[n / 2];
-        matrix found = orthogonalized(*device, group, scaled);
+        matrix found = orthogonalized(*device, MU_FP32, group, scaled);
         if (scales[n / 2] > 0)
             assert_true(error_of(group, &m, &found) < 1e-4);
         for (int i = 0; scales[n / 2] == 0 && i < MOST; i++)
             assert_true(found.values[i] == 0);
+        json_decref(group);
+    }
+}
+
+/* By power iteration. */
+static double largest_singular_value(const matrix *m)
+{
+    double right[96], square = 0;
+    for (int i = 0; i < 96; i++)
+        right[i] = sin(i + 1);
+    for (int round = 0; round < 40; round++) {
+        double left[96] = {0}, next[96] = {0}, squares = 0;
+        for (int64_t i = 0; i < m->rows * m->columns; i++)
+            left[i / m->columns] += m->values[i] * right[i % m->columns];
+        for (int64_t i = 0; i < m->rows * m->columns; i++)
+            next[i % m->columns] += m->values[i] * left[i / m->columns];
+        for (int i = 0; i < 96; i++)
+            squares += next[i] * next[i];
+        square = sqrt(squares);
+        for (int i = 0; i < 96; i++)
+            right[i] = next[i] / square;
+    }
+    return sqrt(square);
+}
+
+/*
+ * As a GPU works in a 16-bit run. The input's rounding fills a null space, which the iteration then
+ * magnifies; so only a matrix of full rank is compared, and the others must stay in the map's
+ * range.
+ */
+static void test_fp16(void **device)
+{
+    const matrix full = make(13, 31, 96, 1);
+    const matrix hard[] = {make(24, 70, 24, 1e-6), make(24, 70, 3, 1), make(24, 70, 1, 1)};
+    for (int n = 0; n < 2 * MU_MOST_NS_STEPS; n++) {
+        int steps = n / 2 + 1;
+        bool polar = n % 2;
+        json_t *group = muon_group(json_pack("{ss si ss*}", "ns_method", "gram", "ns_steps", steps,
+                                             "ns_coefficients", polar ? "polar_express" : NULL));
+        matrix found = orthogonalized(*device, MU_FP16, group, full);
+        assert_true(steps > 10 || error_of(group, &full, &found) < 0.01);
+        for (int i = 0; i < MU_COUNT(hard); i++) {
+            found = orthogonalized(*device, MU_FP16, group, hard[i]);
+            assert_true(largest_singular_value(&found) < (polar && steps < 5 ? 2 : 1.21));
+        }
         json_decref(group);
     }
 }
@@ -198,6 +243,7 @@ int main(void)
         cmocka_unit_test(test_ill_conditioned_and_rank_deficient),
         cmocka_unit_test(test_long_runs_stay_bounded),
         cmocka_unit_test(test_the_input_scale_does_not_matter),
+        cmocka_unit_test(test_fp16),
         cmocka_unit_test(test_cost),
     };
     return cmocka_run_group_tests(tests, open_device, close_device);
