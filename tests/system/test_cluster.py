@@ -112,6 +112,19 @@ def test_a_pause_and_the_end_outlast_the_leader(new_run, hosts):
     assert c.ctl("status")["state"] == "finished" and not (run.dir / "paused").exists()
 
 
+@pytest.mark.parametrize(("stage", "ranks"), [(1, (2, 2)), (1, (3, 1)), (3, (2, 2))])
+def test_several_ranks_on_each_node(new_run, network, stage, ranks):
+    keys = ENDLESS | {"train.zero_stage": stage, "train.sum_group": 2, "train.dtype": "bf16"}
+    run = new_run(keys | {"cluster.nodes": ADDRESSES[:2], "cluster.key_file": "cluster.key"})
+    a, b = network.boot(2)
+    for host, count in zip((a, b), ranks, strict=True):
+        start([host], run.edit({"cluster.ranks_per_node": count}))
+    a.wait_until(step=4)
+    a.ctl("stop")
+    assert run.checkpoint().manifest["world_size"] == 4
+    assert_undisturbed(run, new_run(keys))
+
+
 def test_two_halves_never_both_write(new_run, hosts):
     a, b, c = hosts
     run = new_run(CLUSTER | {"cluster.min_nodes": 1, "cluster.timeout_seconds": 2})

@@ -69,6 +69,16 @@ def test_groups_that_are_added_by_teams_of_ranks(new_run, ranks, group, batch, d
     assert_same_run(run, steady)
 
 
+@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+def test_an_output_layer_of_its_own(new_run, dtype):
+    keys = {"model.tie_word_embeddings": False, "train.dtype": dtype, "train.sum_group": 2}
+    run, steady = new_run(keys), new_run(keys)
+    steady.train()
+    for until, stage, ranks in [(3, 1, 3), (6, 2, 4), (9, 3, 3), (12, 2, 3), (16, 3, 4)]:
+        run.edit({"train.zero_stage": stage}).train("--until", until, ranks=ranks)
+    assert_same_run(run, steady)
+
+
 @pytest.mark.parametrize("stage", [1, 2, 3])
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
 def test_16_bit_momentum_saved_as_fp32(new_run, stage, dtype):

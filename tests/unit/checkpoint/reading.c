@@ -7,6 +7,7 @@
 #include <math.h>
 #include <setjmp.h>
 #include <stdarg.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <cmocka.h>
@@ -178,6 +179,42 @@ static void huge_files_are_refused_unread(void **state)
     assert_refused("over the limit of 16");
 }
 
+static const void *share_source(void *context, int index, mu_range elements, mu_error *error)
+{
+    return values + ((const mu_range *)context)->first * COLUMNS + elements.first;
+}
+
+static void the_files_of_512_ranks_are_read_with_few_descriptors(void **state)
+{
+    enum { RANKS = 512 };
+    mu_error error;
+    json_t *files = json_array();
+    for (int rank = 0; rank < RANKS; rank++) {
+        mu_text name = mu_text_of("rank-%05d.safetensors", rank);
+        mu_tensor share = rows_in(values, mu_range_share(ROWS, RANKS, rank));
+        assert_true(mu_tensors_write(&mu_posix_fs, name.text, &(mu_tensors){NULL, &share, 1},
+                                     share_source, &share.held, &(mu_written){0}, &error));
+        json_array_append_new(files, json_pack("{ss}", "name", name.text));
+    }
+    json_t *changes = json_pack("{si so}", "world_size", RANKS, "files", files);
+    char *text = json_dumps(changes, 0);
+    write_manifest(text);
+    free(text);
+    json_decref(changes);
+
+    struct rlimit usual;
+    assert_int_equal(getrlimit(RLIMIT_NOFILE, &usual), 0);
+    assert_int_equal(setrlimit(RLIMIT_NOFILE, &(struct rlimit){32, usual.rlim_max}), 0);
+    memset(loaded, 0, sizeof loaded);
+    bool ok = load((mu_range){0, ROWS}, &error);
+    assert_int_equal(setrlimit(RLIMIT_NOFILE, &usual), 0);
+    assert_true(ok);
+    assert_memory_equal(loaded, values, sizeof values);
+
+    assert_int_equal(unlink(FILE_NAME), 0); /* a rank opens only the files with its rows */
+    assert_true(load(mu_range_share(ROWS, 3, 1), &error));
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -186,6 +223,7 @@ int main(void)
         cmocka_unit_test(one_value_that_is_not_finite_stops_a_write),
         cmocka_unit_test(a_manifest_cannot_point_elsewhere_or_claim_too_much),
         cmocka_unit_test(huge_files_are_refused_unread),
+        cmocka_unit_test(the_files_of_512_ranks_are_read_with_few_descriptors),
     };
     return cmocka_run_group_tests(tests, enter_folder, remove_folder);
 }
