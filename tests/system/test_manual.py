@@ -70,6 +70,12 @@ def test_the_protocol_reference_has_each_method_and_field() -> None:
     assert set(definitions["metrics"]["properties"]) <= metrics
 
 
+def test_the_scaling_table_is_what_the_sharding_code_counts() -> None:
+    counted = subprocess.check_output([BIN.parent / "tests/bin/scaling"], text=True)
+    assert counted.count("\n") > 2
+    assert counted in (ROOT / "docs/scaling.md").read_text()
+
+
 def test_links_lead_somewhere() -> None:
     for page in PAGES:
         for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
