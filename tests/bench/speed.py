@@ -195,7 +195,7 @@ def ten_times(bench: Bench) -> None:
 PARTS: dict[str, tuple[Callable[[Bench], None], list[str]]] = {
     "peer": (against_peer, list(STEPS)),
     "background": (background_saves, ["smollm2-135m"]),
-    "profile": (where_time_goes, ["tiny", "small"]),
+    "profile": (where_time_goes, list(STEPS)),
     "launch": (launch, ["small"]),
     "ranks": (two_ranks, ["tiny", "small"]),
     "dtypes": (sixteen_bits, ["small"]),
