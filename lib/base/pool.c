@@ -64,15 +64,13 @@ static bool run_one_of(mu_pool *pool, int owner, int thread)
     return false;
 }
 
-/* Returns whether it found any task. */
-static bool run_all(mu_pool *pool, int thread)
+static bool run_one(mu_pool *pool, int thread)
 {
-    bool found = false;
     for (int i = 0; i < pool->threads; i++) {
-        while (run_one_of(pool, (thread + i) % pool->threads, thread))
-            found = true;
+        if (run_one_of(pool, (thread + i) % pool->threads, thread))
+            return true;
     }
-    return found;
+    return false;
 }
 
 static bool has_tickets(mu_pool *pool)
@@ -108,7 +106,7 @@ static void *work(void *argument)
     worker *self = argument;
     pthread_setname_np(pthread_self(), "muond-compute");
     for (int64_t idle = 0; !atomic_load(&self->pool->closing); idle++) {
-        if (run_all(self->pool, self->thread)) {
+        if (run_one(self->pool, self->thread)) {
             idle = 0;
         } else if (idle < SPINS + YIELDS) {
             relax(idle);
@@ -174,7 +172,8 @@ void mu_pool_run(mu_pool *pool, int64_t count, mu_task *task, void *context)
     for (int i = pool->threads - 1; i >= 0; i--)
         atomic_store(&pool->workers[i].tickets, mu_range_share(count, pool->threads, i).count);
     wake_sleepers(pool);
-    run_all(pool, 0);
+    while (run_one(pool, 0))
+        continue;
     for (int64_t attempt = 0; atomic_load(&pool->unfinished) > 0; attempt++)
         relax(attempt);
 }
