@@ -194,7 +194,7 @@ static void multiply_band(block out, float alpha, float beta, block band, const 
 /* `n` is at most MOST_COLUMNS. With `lower`, what lies above the diagonal may be left out. */
 static void multiply_panels(const mu_tile_product *p, bool lower, panel_room *room)
 {
-    int64_t depth = mu_round_up(mu_divide_up(p->k, mu_divide_up(p->k, DEPTH)), LANES);
+    int64_t depth = mu_round_up(mu_divide_up(p->k, mu_divide_up(p->k, DEPTH)), LINE_FLOATS);
     mu_range columns = {0, p->n};
     for (int64_t slice = 0; slice * depth < p->k; slice++) {
         mu_range terms = mu_range_piece(p->k, depth, slice);
