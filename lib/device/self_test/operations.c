@@ -86,11 +86,17 @@ static void multiply(mu_trial *t)
         p.addend = layout == 1 ? p.out : layout == 2 ? values(t, p.m * p.n) : absent;
         RUN(multiply, &p);
     }
-    mu_product gram = {t->shape.n, t->shape.n, t->shape.k, .alpha = 0.1f, .symmetric = true};
-    gram.a = operand(t, gram.m, gram.k, t->dtype == MU_FP16, 0);
-    gram.b = (mu_matrix){gram.a.buffer, gram.a.stride, !gram.a.transposed};
-    gram.out = values(t, gram.m * gram.m);
-    RUN(multiply, &gram);
+    for (int tall = 0; tall < 2; tall++) {
+        mu_product gram = {t->shape.n,    t->shape.n,   t->shape.k,
+                           .alpha = 0.1f, .beta = 0.5f, .symmetric = true};
+        gram.a = operand(t, gram.m, gram.k, tall, 0);
+        gram.b = (mu_matrix){gram.a.buffer, gram.a.stride, !tall};
+        gram.out = tall ? floats(t, gram.m * gram.m) : values(t, gram.m * gram.m);
+        RUN(multiply, &gram);
+        gram.addend = gram.out; /* which is symmetric now */
+        if (tall)
+            RUN(multiply, &gram);
+    }
 }
 
 /* A vocabulary so small that tokens repeat, and large enough that some are missing. */

@@ -189,23 +189,22 @@ static double largest_singular_value(const matrix *m)
 }
 
 /*
- * As a GPU works in a 16-bit run. The input's rounding fills a null space, which the iteration then
- * magnifies; so only a matrix of full rank is compared, and the others must stay in the map's
- * range.
+ * A GPU iterates in fp16 in a 16-bit run. Each step magnifies the input's rounding, most of all in
+ * a null space. So short runs on full rank are compared, and all must stay in the map's range.
  */
 static void test_fp16(void **device)
 {
-    const matrix full = make(13, 31, 96, 1);
-    const matrix hard[] = {make(24, 70, 24, 1e-6), make(24, 70, 3, 1), make(24, 70, 1, 1)};
+    const matrix cases[] = {make(13, 31, 96, 1), make(24, 70, 24, 1e-6), make(24, 70, 3, 1),
+                            make(24, 70, 1, 1)};
     for (int n = 0; n < 2 * MU_MOST_NS_STEPS; n++) {
         int steps = n / 2 + 1;
         bool polar = n % 2;
         json_t *group = muon_group(json_pack("{ss si ss*}", "ns_method", "gram", "ns_steps", steps,
                                              "ns_coefficients", polar ? "polar_express" : NULL));
-        matrix found = orthogonalized(*device, MU_FP16, group, full);
-        assert_true(steps > 10 || error_of(group, &full, &found) < 0.01);
-        for (int i = 0; i < MU_COUNT(hard); i++) {
-            found = orthogonalized(*device, MU_FP16, group, hard[i]);
+        for (int i = 0; i < MU_COUNT(cases); i++) {
+            matrix found = orthogonalized(*device, MU_FP16, group, cases[i]);
+            if (i == 0 && steps <= 10)
+                assert_true(error_of(group, &cases[i], &found) < 0.01);
             assert_true(largest_singular_value(&found) < (polar && steps < 5 ? 2 : 1.21));
         }
         json_decref(group);
