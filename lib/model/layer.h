@@ -13,7 +13,7 @@ typedef struct {
 /* Fills `saved` from its input, and writes the layer's output unless `output` is absent. */
 void mu_layer_forward(const mu_layer *layer, const mu_activations *saved, mu_buffer output);
 
-/* Turns the model's stream_gradient from the layer's output's into its input's. Uses up `saved`. */
+/* Takes the model's stream_gradient from the layer's output to its input. Uses up `saved`. */
 void mu_layer_backward(const mu_layer *layer, const mu_activations *saved);
 
 /*
