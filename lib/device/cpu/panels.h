@@ -158,7 +158,7 @@ OUT_OF_LINE void meet_whole(block out, float alpha, float beta, block strip, con
                             lookahead *next)
 {
     lookahead ahead = *next;
-    strip.columns &= -TURN;
+    strip.columns &= -TURN; /* as it is already; this spares the loop for the last terms */
     for (int64_t left = 0; left < out.columns; left += PANEL)
         meet((block){floats((float *)out.corner.data + left), out.stride, STRIP, PANEL}, alpha,
              beta, strip, panels + left / LANES * strip.columns, &ahead);

@@ -93,9 +93,10 @@ static void multiply(mu_trial *t)
         gram.b = (mu_matrix){gram.a.buffer, gram.a.stride, !tall};
         gram.out = tall ? floats(t, gram.m * gram.m) : values(t, gram.m * gram.m);
         RUN(multiply, &gram);
-        gram.addend = gram.out; /* which is symmetric now */
-        if (tall)
+        if (tall) { /* only fp32 is exact enough to be added to */
+            gram.addend = gram.out;
             RUN(multiply, &gram);
+        }
     }
 }
 

@@ -5,8 +5,7 @@
 
 #include <math.h>
 
-/* The first is the short test's. Together they reach each size of a GPU's teams, tiles and bands.
- */
+/* The first is the short test's. Together they reach each size of a GPU's teams, tiles, bands. */
 static const mu_trial_shape shapes[] = {
     {3, 523, 19, 24, 40, {1, 67, 2, 1, 10}},       {1, 1, 1, 1, 1, {1, 1, 1, 1, 2}},
     {37, 54, 37, 131, 55, {2, 37, 6, 2, 18}},      {64, 128, 64, 128, 32, {2, 128, 4, 2, 64}},

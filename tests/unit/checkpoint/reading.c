@@ -38,17 +38,23 @@ static mu_tensor rows_in(float *buffer, mu_range rows)
     return (mu_tensor){"w", ROWS, COLUMNS, .held = rows, .buffer = {buffer, MU_FP32}};
 }
 
-static const void *source(void *context, int index, mu_range elements, mu_error *error)
+static const void *source(void *tensor, int index, mu_range elements, mu_error *error)
 {
-    return values + elements.first;
+    return values + ((const mu_tensor *)tensor)->held.first * COLUMNS + elements.first;
+}
+
+static bool write_rows(const char *name, mu_range rows, mu_dtype stored, mu_written *written,
+                       mu_error *error)
+{
+    mu_tensor tensor = rows_in(values, rows);
+    tensor.stored = stored;
+    return mu_tensors_write(&mu_posix_fs, name, &(mu_tensors){NULL, &tensor, 1}, source, &tensor,
+                            written, error);
 }
 
 static bool write_values(mu_dtype stored, mu_written *written, mu_error *error)
 {
-    mu_tensor tensor = rows_in(values, (mu_range){0, ROWS});
-    tensor.stored = stored;
-    return mu_tensors_write(&mu_posix_fs, FILE_NAME, &(mu_tensors){NULL, &tensor, 1}, source, NULL,
-                            written, error);
+    return write_rows(FILE_NAME, (mu_range){0, ROWS}, stored, written, error);
 }
 
 /* A valid manifest, but for the keys of the JSON object `changes`. */
@@ -179,11 +185,6 @@ static void huge_files_are_refused_unread(void **state)
     assert_refused("over the limit of 16");
 }
 
-static const void *share_source(void *context, int index, mu_range elements, mu_error *error)
-{
-    return values + ((const mu_range *)context)->first * COLUMNS + elements.first;
-}
-
 static void the_files_of_512_ranks_are_read_with_few_descriptors(void **state)
 {
     enum { RANKS = 512 };
@@ -191,9 +192,8 @@ static void the_files_of_512_ranks_are_read_with_few_descriptors(void **state)
     json_t *files = json_array();
     for (int rank = 0; rank < RANKS; rank++) {
         mu_text name = mu_text_of("rank-%05d.safetensors", rank);
-        mu_tensor share = rows_in(values, mu_range_share(ROWS, RANKS, rank));
-        assert_true(mu_tensors_write(&mu_posix_fs, name.text, &(mu_tensors){NULL, &share, 1},
-                                     share_source, &share.held, &(mu_written){0}, &error));
+        assert_true(write_rows(name.text, mu_range_share(ROWS, RANKS, rank), MU_FP32,
+                               &(mu_written){0}, &error));
         json_array_append_new(files, json_pack("{ss}", "name", name.text));
     }
     json_t *changes = json_pack("{si so}", "world_size", RANKS, "files", files);
