@@ -10,6 +10,16 @@
 #include <uv.h>
 #include <xxhash.h>
 
+static void print_cpu(void)
+{
+    mu_error error = {0};
+    const char *set = mu_cpu_chosen_set(&error);
+    if (set)
+        mu_print_line(stdout, "cpu:       %s, %s", set, mu_cpu_library().text);
+    else
+        mu_print_line(stdout, "cpu:       not available: %s", error.text);
+}
+
 static void print_cuda(void)
 {
     mu_cuda_library cuda = mu_cuda_find();
@@ -27,7 +37,7 @@ void mu_version_print(void)
 {
     unsigned xxhash = XXH_versionNumber();
     printf("muond %s\n", mu_build_name().text);
-    printf("cpu:       %s, %s\n", mu_cpu_instruction_set(0), mu_cpu_library().text);
+    print_cpu();
     print_cuda();
     mu_print_line(stdout, "mpi:       %s", mu_mpi_library().text);
     printf("libraries: libuv %s, Jansson %s, xxHash %u.%u.%u\n", uv_version_string(),

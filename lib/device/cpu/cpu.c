@@ -13,6 +13,13 @@
 
 #define INSTALLER(part, set) MU_CPU_NAME(part, set),
 
+/* The name of the kernels that are compiled without any option. */
+#if defined(__aarch64__)
+#define BASELINE "neon"
+#else
+#define BASELINE "generic"
+#endif
+
 typedef struct {
     const char *name;
     bool (*supported)(void);
@@ -37,8 +44,11 @@ static const instruction_set instruction_sets[] = {
     {"avx512", has_avx512, {MU_CPU_PARTS(INSTALLER, avx512)}},
     {"avx2", has_avx2, {MU_CPU_PARTS(INSTALLER, avx2)}},
 #endif
-    {"generic", NULL, {MU_CPU_PARTS(INSTALLER, generic)}},
+    {BASELINE, NULL, {MU_CPU_PARTS(INSTALLER, generic)}},
 };
+
+/* What MUOND_CPU may be on any architecture, so that a mixed fleet can share one value. */
+static const char *const caps[] = {"avx512_bf16", "avx512", "avx2", "generic", "neon"};
 
 static const instruction_set *supported_set(int index)
 {
@@ -54,6 +64,32 @@ const char *mu_cpu_instruction_set(int index)
 {
     const instruction_set *set = supported_set(index);
     return set ? set->name : NULL;
+}
+
+static bool check_cap(const char *cap, mu_error *error)
+{
+    mu_text names = {""};
+    for (int i = 0; i < MU_COUNT(caps); i++) {
+        if (strcasecmp(cap, caps[i]) == 0)
+            return true;
+        names = mu_text_of("%s%s%s", names.text, i ? ", " : "", caps[i]);
+    }
+    return mu_fail(error, MU_CONFIG, "MUOND_CPU is \"%s\", but must be one of %s", cap, names.text);
+}
+
+const char *mu_cpu_chosen_set(mu_error *error)
+{
+    const instruction_set *set = instruction_sets;
+    const char *cap = getenv("MUOND_CPU");
+    if (cap && cap[0] && !check_cap(cap, error))
+        return NULL;
+    for (int i = 0; cap && i < MU_COUNT(instruction_sets); i++) {
+        if (strcasecmp(cap, instruction_sets[i].name) == 0)
+            set = &instruction_sets[i];
+    }
+    while (set->supported && !set->supported())
+        set++;
+    return set->name;
 }
 
 mu_text mu_cpu_library(void)
@@ -192,9 +228,10 @@ static void close_cpu(mu_device *device)
 
 mu_device *mu_cpu_open(const char *instruction_set_name, int threads, mu_error *error)
 {
+    if (!instruction_set_name && !(instruction_set_name = mu_cpu_chosen_set(error)))
+        return NULL;
     const instruction_set *set = supported_set(0);
-    for (int i = 1; set && instruction_set_name && strcmp(set->name, instruction_set_name) != 0;
-         i++)
+    for (int i = 1; set && strcmp(set->name, instruction_set_name) != 0; i++)
         set = supported_set(i);
     if (!set) {
         mu_error_set(error, MU_CONFIG, "this processor does not run %s", instruction_set_name);

@@ -10,8 +10,11 @@
 /* The name of the index-th instruction set that this processor runs, best first; then NULL. */
 const char *mu_cpu_instruction_set(int index);
 
+/* The best of them that MUOND_CPU allows. The name of another architecture's set caps nothing. */
+const char *mu_cpu_chosen_set(mu_error *error);
+
 /* The matrix library's name and version. */
 mu_text mu_cpu_library(void);
 
-/* `instruction_set` is one of those names, or NULL for the best. */
+/* `instruction_set` is one of those names, or NULL for the chosen one. */
 mu_device *mu_cpu_open(const char *instruction_set, int threads, mu_error *error);
