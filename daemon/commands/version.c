@@ -14,8 +14,9 @@ static void print_cpu(void)
 {
     mu_error error = {0};
     const char *set = mu_cpu_chosen_set(&error);
+    mu_text library = mu_cpu_library();
     if (set)
-        mu_print_line(stdout, "cpu:       %s, %s", set, mu_cpu_library().text);
+        mu_print_line(stdout, "cpu:       %s%s%s", set, library.text[0] ? ", " : "", library.text);
     else
         mu_print_line(stdout, "cpu:       not available: %s", error.text);
 }

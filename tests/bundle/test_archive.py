@@ -110,6 +110,7 @@ def test_it_is_one_small_folder(archive):
     with tarfile.open(archive) as packed:
         names = packed.getnames()
     assert {name.split("/")[0] for name in names} == {"muond"}
+    assert not any("libdnnl" in name or "libgomp" in name for name in names)
     for program in "bin/muond", "bin/muonctl", "bin/mpirun", "gpu-check":
         assert f"muond/{program}" in names
     assert ("muond/lib/muond/cuda.so" in names) == MODULE.exists()

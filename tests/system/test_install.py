@@ -60,8 +60,9 @@ def test_the_manual_has_what_it_links_to(prefix: Path) -> None:
 def test_the_version_names_back_ends_and_libraries() -> None:
     text = muond("--version").stdout
     assert re.match(r"muond \d+\.\d+\.\d+\+[0-9a-f]{8}\n", text)
-    for line in [r"cpu: +\w+, oneDNN \d", r"cuda: +\S", r"mpi: +.*\d", r"libraries: libuv \d"]:
+    for line in [r"cpu: +\w+", r"cuda: +\S", r"mpi: +.*\d", r"libraries: libuv \d"]:
         assert re.search(f"^{line}", text, re.MULTILINE), text
+    assert ("oneDNN" in text) == ("amx_bf16" in Path("/proc/cpuinfo").read_text())
 
 
 def test_the_cuda_module_is_found(prefix: Path, tmp_path: Path) -> None:

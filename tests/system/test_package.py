@@ -22,12 +22,20 @@ def package(tmp_path_factory: pytest.TempPathFactory) -> Path:
 
 def test_it_needs_no_gpu(package: Path) -> None:
     depends = subprocess.check_output(["dpkg-deb", "--field", package, "Depends"], text=True)
-    assert "libdnnl" in depends and "openmpi-bin" in depends
+    assert "openmpi-bin" in depends
     assert not any(name in depends for name in ("cuda", "cublas", "nccl", "nvidia"))
     contents = subprocess.check_output(["dpkg-deb", "--contents", package], text=True)
     assert ("./usr/lib/muond/cuda.so" in contents) == (BIN.parent / "lib/muond/cuda.so").exists()
     for path in ("man/man8/muond.8.gz", "zsh/vendor-completions/_muond", "doc/muond/README.md"):
         assert f"./usr/share/{path}\n" in contents
+
+
+def test_it_only_suggests_onednn(package: Path) -> None:
+    def field(name: str) -> str:
+        return subprocess.check_output(["dpkg-deb", "--field", package, name], text=True)
+
+    assert "libdnnl" in field("Suggests")
+    assert not any(name in field("Depends") + field("Recommends") for name in ("dnnl", "gomp"))
 
 
 def test_a_text_file_is_all_that_the_service_needs(package: Path, network: Network) -> None:

@@ -1,10 +1,5 @@
-find_path(DNNL_INCLUDE_DIR dnnl.h REQUIRED)
-find_library(DNNL_LIBRARY dnnl REQUIRED)
-find_library(GOMP_LIBRARY NAMES gomp libgomp.so.1 REQUIRED) # the one that oneDNN uses
-
 add_library(mu_cpu STATIC cpu.c digest.c library.c)
-target_include_directories(mu_cpu SYSTEM PRIVATE ${DNNL_INCLUDE_DIR})
-target_link_libraries(mu_cpu PUBLIC mu_device PRIVATE ${DNNL_LIBRARY} ${GOMP_LIBRARY})
+target_link_libraries(mu_cpu PUBLIC mu_device PRIVATE ${CMAKE_DL_LIBS})
 
 function(add_instruction_set name)
   add_library(mu_cpu_${name} OBJECT attention.c elementwise.c layers.c matmul.c rmsnorm.c optimizer.c)

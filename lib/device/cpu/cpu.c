@@ -4,7 +4,6 @@
 #include "device/cpu/backend.h"
 #include "device/cpu/library.h"
 
-#include <dnnl.h>
 #include <sys/mman.h>
 
 #if defined(__x86_64__)
@@ -92,10 +91,20 @@ const char *mu_cpu_chosen_set(mu_error *error)
     return set->name;
 }
 
+/* AMX is above every cap. */
+static bool allows_amx(void)
+{
+    const char *cap = getenv("MUOND_CPU");
+    return !cap || !cap[0];
+}
+
 mu_text mu_cpu_library(void)
 {
-    const dnnl_version_t *version = dnnl_version();
-    return mu_text_of("oneDNN %d.%d.%d", version->major, version->minor, version->patch);
+    if (!allows_amx() || !mu_library_processor_has_amx())
+        return (mu_text){""};
+    return mu_library_uses_amx()
+               ? mu_library_kind()
+               : mu_text_of("AMX is unused, for lack of a oneDNN that can use it");
 }
 
 typedef struct {
@@ -228,6 +237,7 @@ static void close_cpu(mu_device *device)
 
 mu_device *mu_cpu_open(const char *instruction_set_name, int threads, mu_error *error)
 {
+    bool by_library = !instruction_set_name && allows_amx() && mu_library_uses_amx();
     if (!instruction_set_name && !(instruction_set_name = mu_cpu_chosen_set(error)))
         return NULL;
     const instruction_set *set = supported_set(0);
@@ -256,19 +266,18 @@ mu_device *mu_cpu_open(const char *instruction_set_name, int threads, mu_error *
         set->installers[i](&cpu->ops);
     mu_cpu_install_digest(&cpu->ops);
     cpu->threads = threads;
-    /* An older instruction set does without bf16 matmuls, so that tests reach that path too.
-     */
-    cpu->has_bf16_matmul = set == supported_set(0) && mu_library_has_bf16_matmul();
+    cpu->has_bf16_matmul = by_library;
     cpu->root = cpu;
     cpu->device = (mu_device){
         .ops = &cpu->ops,
         .name = mu_text_of("cpu"),
-        .kind = mu_text_of("cpu %s, %s", set->name, mu_library_kind().text),
+        .kind = by_library ? mu_text_of("cpu %s, %s", set->name, mu_library_kind().text)
+                           : mu_text_of("cpu %s", set->name),
         .is_host = true,
         .workers = threads,
         .logit_rows = 256,
         .capacity = mu_host_memory(),
-        .overhead = 40 * MU_MIB + scratch_bytes(cpu), /* the program, MPI and oneDNN */
+        .overhead = 40 * MU_MIB + scratch_bytes(cpu), /* the program and its libraries */
     };
     if ((cpu->scratch = allocate(&cpu->device, scratch_bytes(cpu), true, error)) &&
         (cpu->pool = mu_pool_create(threads, error)))

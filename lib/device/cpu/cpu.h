@@ -13,8 +13,8 @@ const char *mu_cpu_instruction_set(int index);
 /* The best of them that MUOND_CPU allows. The name of another architecture's set caps nothing. */
 const char *mu_cpu_chosen_set(mu_error *error);
 
-/* The matrix library's name and version. */
+/* The library that uses the processor's AMX, or that there is none. Empty without AMX. */
 mu_text mu_cpu_library(void);
 
-/* `instruction_set` is one of those names, or NULL for the chosen one. */
+/* `instruction_set` is one of those names, or NULL for the chosen one and AMX if it is usable. */
 mu_device *mu_cpu_open(const char *instruction_set, int threads, mu_error *error);

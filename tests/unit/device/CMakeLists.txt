@@ -10,4 +10,4 @@ target_link_libraries(device_test_case PUBLIC test_plain mu_cpu PkgConfig::CMOCK
 foreach(name attention cards matmul row_operations shard_operations)
   add_unit_test(${name} LINK device_test_case)
 endforeach()
-add_unit_test(signals LINK mu_cpu)
+add_unit_test(library LINK mu_cpu)

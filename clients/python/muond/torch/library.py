@@ -16,7 +16,7 @@ PACKAGE = Path(__file__).resolve().parent
 BUILD_FAILURE = PACKAGE / "lib/not-built.txt"
 SYSTEM_PACKAGES = (
     "build-essential cmake ninja-build pkg-config openmpi-bin libopenmpi-dev libuv1-dev "
-    "libjansson-dev libxxhash-dev libdnnl-dev libsodium-dev libcurl4-openssl-dev libexpat1-dev "
+    "libjansson-dev libxxhash-dev libhwloc-dev libsodium-dev libcurl4-openssl-dev libexpat1-dev "
     "ca-certificates"
 )
 
