@@ -1,7 +1,8 @@
 /*
  * muonctl diagnostics shows one line of a run's diagnostics.jsonl: the range of each figure, and
  * the outliers. A gain and a matrix differ by nature, so a tensor is compared only with its peers,
- * whose names are the same but for their numbers. A figure that is not finite is always an outlier.
+ * whose names are the same but for their numbers. A figure that is not finite is always an outlier,
+ * and so is a gradient of zero, which shows a tensor that the loss does not reach.
  */
 #include "base/json.h"
 #include "cli/print.h"
@@ -103,6 +104,13 @@ static json_t *group_by_peers(const json_t *items)
     return groups;
 }
 
+static bool is_always_outlier(const json_t *item)
+{
+    double value = number(item, "value");
+    return isinf(value) ||
+           (value == 0 && strcmp(mu_json_get_text(item, "figure"), "grad_rms") == 0);
+}
+
 static void find_outliers(json_t *outliers, const json_t *sorted, double factor)
 {
     json_t *groups = group_by_peers(sorted), *peers, *item;
@@ -113,7 +121,7 @@ static void find_outliers(json_t *outliers, const json_t *sorted, double factor)
         json_array_foreach (peers, index, item) {
             if (comparable)
                 json_object_set_new(item, "peers", json_real(median(peers)));
-            if (isinf(number(item, "value")) || (comparable && distance(item) > factor))
+            if (is_always_outlier(item) || (comparable && distance(item) > factor))
                 json_array_append(outliers, item);
         }
     }

@@ -124,6 +124,14 @@ def test_muonctl_shows_the_tensor_that_departs_from_its_peers(new_run):
     assert "No figure is more than 99" in muonctl("diagnostics", run.dir, "--factor", 99).stdout
 
 
+def test_a_tensor_without_a_gradient_is_an_outlier_even_without_peers(new_run):
+    """LoRA's B starts at zero, so the first loss does not depend on A."""
+    run = tune(new_run, "llama", {EVERY: 1, "lora.rank": 2, "lora.targets": [UP]})
+    run.train("--until", 1)
+    name = UP.replace(".weight", ".lora_A.weight")
+    assert run.ctl("diagnostics")["outliers"] == [{"name": name, "figure": "grad_rms", "value": 0}]
+
+
 LOGITS = """
 import json, sys, torch
 from pathlib import Path
