@@ -87,7 +87,8 @@ int muon_model_set_loss(muon_model *model, muon_split split, int64_t samples,
 
 /*
  * Trains as muond would with this command line, and returns muond's exit status. It logs to the
- * standard error stream. Afterwards the tensors hold the state of the last whole step.
+ * standard error stream. Afterwards the tensors hold the state of the last whole step, with the
+ * tail average of the parameters if the run keeps one.
  *
  * While it runs it handles TERM, INT, HUP and USR1, and then it gives the handlers back. Under a
  * launcher it joins the MPI job, and leaves that when the process exits. A process may make any
@@ -126,7 +127,8 @@ typedef void *muon_place_function(const char *name, muon_dtype dtype, int dimens
 
 /*
  * Reads the parameters, in float32, and the buffers of any checkpoint of muond or of this library.
- * `path` is a checkpoint, or a run's folder for its newest. Returns 0, or -1 on failure.
+ * `path` is a checkpoint, or a run's folder for its newest. A parameter that has a tail average
+ * gives that. Returns 0, or -1 on failure.
  */
 int muon_load(const char *path, muon_place_function *place, void *context);
 

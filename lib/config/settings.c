@@ -149,6 +149,12 @@ const mu_key mu_setting_keys[] = {
      .help = "the group of the layers' matrices; adamw gives a baseline without Muon"},
     {"optimizer.qk_clip", MU_KEY_NUMBER, FIELD(qk_clip), "0", MU_RULE_TUNING, .max = 1e30,
      .help = "shrink the heads whose attention logits pass this limit; 0 is off"},
+    {"optimizer.tail_average_steps", MU_KEY_INTEGER, FIELD(tail_average.steps), "0",
+     MU_RULE_ALGORITHM, .max = 1e6,
+     .help = "the memory of an average of the last weights, which is validated and exported; 0 is "
+             "off"},
+    {"optimizer.tail_average_share", MU_KEY_NUMBER, FIELD(tail_average.share), "0.6",
+     MU_RULE_TUNING, .max = 1, .help = "that average's share in its blend with the latest weights"},
     {"optimizer.momentum_dtype", MU_KEY_CHOICE, FIELD(momentum_dtype), "\"auto\"", MU_RULE_BITS,
      DTYPES, .help = "of Muon's momentum; auto is bf16 in a bf16 run, else fp32"},
 

@@ -26,6 +26,14 @@ typedef enum { MU_RESTART_DATA, MU_CONTINUE_DATA } mu_data_position;
 
 typedef enum { MU_NOTICE_OFF, MU_NOTICE_AWS, MU_NOTICE_GCP, MU_NOTICE_AZURE } mu_notice_source;
 
+/* The tail of a run is so many times its average's `steps`, so its start fades to under 1%. */
+enum { MU_TAIL_LENGTH = 5 };
+
+typedef struct {
+    int64_t steps; /* 0 is off */
+    double share;
+} mu_tail_average;
+
 typedef struct {
     const char *run_dir, *device;
     int64_t seed;
@@ -50,6 +58,7 @@ typedef struct {
     mu_dtype momentum_dtype;
     mu_matrix_group matrices;
     double qk_clip;
+    mu_tail_average tail_average;
     mu_scaler_config loss_scale;
     mu_schedule schedule;
     struct {

@@ -1,5 +1,6 @@
 #include "engine/state.h"
 
+#include "checkpoint/average.h"
 #include "optim/grouping.h"
 
 typedef struct {
@@ -8,6 +9,7 @@ typedef struct {
     json_t *group_of; /* by the name of a parameter */
     const json_t *afresh;
     mu_dtype dtype, momentum_dtype;
+    bool averages;
 } listing;
 
 /* NULL for a parameter that is not trained. */
@@ -51,6 +53,22 @@ static void add_buffers(const listing *list)
                         .buffer.dtype = MU_FP32,
                         .replicated = true});
     }
+}
+
+static bool add_averages(const listing *list, mu_error *error)
+{
+    mu_state *state = list->state;
+    for (int i = 0; list->averages && i < state->weight_count; i++) {
+        mu_tensor average = state->tensors.items[i];
+        int parameter = state->places[i].parameter;
+        if (!algorithm_of(list, parameter))
+            continue;
+        average.name = state->names[state->tensors.count] = mu_average_name(average.name, error);
+        if (!average.name)
+            return false;
+        add(state, (mu_state_place){parameter, MU_AVERAGE}, average);
+    }
+    return true;
 }
 
 /* `trained` is the parameter's index among those that are. */
@@ -97,7 +115,8 @@ static bool add_all(const listing *list, mu_error *error)
     mu_state *state = list->state;
     int64_t count = list->layout->buffer_count;
     for (int i = 0; i < list->layout->parameter_count; i++)
-        count += 1 + (algorithm_of(list, i) ? mu_algorithm_state_count(algorithm_of(list, i)) : 0);
+        count += 1 + list->averages +
+                 (algorithm_of(list, i) ? mu_algorithm_state_count(algorithm_of(list, i)) : 0);
     if (!(state->tensors.items = mu_allocate(count, sizeof(mu_tensor), error)) ||
         !(state->places = mu_allocate(count, sizeof(mu_state_place), error)) ||
         !(state->names = mu_allocate(count, sizeof(char *), error)))
@@ -105,8 +124,8 @@ static bool add_all(const listing *list, mu_error *error)
     add_weights(list);
     add_buffers(list);
     /* What may have two bytes per value comes last, so that every tensor is aligned in its file. */
-    return add_states(list, MU_SHARDED, error) && add_states(list, MU_REPLICATED, error) &&
-           add_states(list, MU_SHARDED_MOMENTUM, error);
+    return add_averages(list, error) && add_states(list, MU_SHARDED, error) &&
+           add_states(list, MU_REPLICATED, error) && add_states(list, MU_SHARDED_MOMENTUM, error);
 }
 
 bool mu_state_list(mu_state *state, const mu_layout *layout, const mu_plan *plan, int world_size,
@@ -118,7 +137,8 @@ bool mu_state_list(mu_state *state, const mu_layout *layout, const mu_plan *plan
                     .group_of = mu_groups_by_parameter(plan->groups),
                     .afresh = plan->afresh,
                     .dtype = plan->settings.train.dtype,
-                    .momentum_dtype = plan->settings.momentum_dtype};
+                    .momentum_dtype = plan->settings.momentum_dtype,
+                    .averages = plan->settings.tail_average.steps > 0};
     bool ok = add_all(&list, error);
     json_decref(list.group_of);
     for (int i = 0; i < state->tensors.count; i++) {
@@ -140,14 +160,16 @@ void mu_state_free(mu_state *state)
     free(state->places);
 }
 
-void mu_state_bind(mu_state *state, const mu_buffer *shards, const mu_buffers *buffers,
+void mu_state_bind(mu_state *state, const mu_weights *weights, const mu_buffers *buffers,
                    const mu_states *optimizer_states)
 {
     for (int i = 0; i < state->tensors.count; i++) {
         mu_tensor *tensor = &state->tensors.items[i];
         mu_state_place place = state->places[i];
         if (place.state == MU_WEIGHTS)
-            tensor->buffer = shards[place.parameter];
+            tensor->buffer = weights->shards[place.parameter];
+        else if (place.state == MU_AVERAGE)
+            tensor->buffer = weights->averages[place.parameter];
         else if (place.state == MU_BUFFER)
             tensor->buffer = mu_buffers_saved(buffers, place.parameter);
         else

@@ -1,5 +1,7 @@
 #include "engine/step.h"
 
+#include "engine/average.h"
+
 #include <math.h>
 
 /* The step's loss is the mean of so many. */
@@ -55,6 +57,7 @@ static mu_outcome accumulate_gradients(mu_trainer *trainer, mu_data *data, mu_co
                       .verify_every = settings->train.verify_every};
     if (needs_maxima(&trainer->plan))
         batch.maxima = mu_maxima_begin(&trainer->maxima);
+    mu_weights_select(&trainer->weights, MU_LATEST_WEIGHTS);
     mu_outcome outcome = mu_batch_queue(trainer, &batch, hook, &(int64_t){0}, error);
     return outcome == MU_ABANDONED && !mu_trainer_finish(trainer, error) ? MU_BROKEN : outcome;
 }
@@ -105,6 +108,7 @@ static bool clip_and_update(mu_trainer *trainer, const mu_step_report *report, m
     double limit = trainer->plan.settings.train.grad_clip;
     double clip = limit > 0 ? fmin(1, limit / (report->grad_norm + 1e-6)) : 1;
     mu_weights_invalidate(&trainer->weights);
+    mu_average_before_update(trainer);
     mu_optimizer_update(&trainer->optimizer,
                         &(mu_update){.masters = trainer->weights.masters,
                                      .gradients = &trainer->gradients,
@@ -112,6 +116,7 @@ static bool clip_and_update(mu_trainer *trainer, const mu_step_report *report, m
                                      .lr_factor = lr_factor(&trainer->plan),
                                      .measures = report->diagnosed});
     mu_maxima_clip(&trainer->maxima, trainer->plan.settings.qk_clip, trainer->weights.masters);
+    mu_average_after_update(trainer);
     if (!mu_trainer_finish(trainer, error))
         return false;
     if (report->diagnosed)

@@ -23,7 +23,7 @@ static void take_memory(mu_trainer *trainer)
     trainer->host_loss = mu_memory_take_bytes(memory, MU_MEMORY_HOST, sizeof(mu_sum));
     trainer->busy = mu_memory_take_bytes(
         memory, MU_MEMORY_HOST, trainer->sharding.comm->world_size * (int64_t)sizeof(int64_t));
-    mu_state_bind(&trainer->state, trainer->weights.shards, &trainer->buffers,
+    mu_state_bind(&trainer->state, &trainer->weights, &trainer->buffers,
                   &trainer->optimizer.states);
 }
 
@@ -35,6 +35,7 @@ static bool init_parts(mu_trainer *trainer, mu_error *error)
     return mu_freeze_layout(&trainer->layout, &config->layout, trainer->plan.groups, error) &&
            mu_layout_select(&trainer->trained, &trainer->layout, MU_TRAINED, error) &&
            mu_weights_init(&trainer->weights, sharding, &trainer->layout, error) &&
+           (!settings->tail_average.steps || mu_weights_keep_averages(&trainer->weights, error)) &&
            mu_gradients_init(&trainer->gradients, sharding, mu_settings_micro_batches(settings),
                              settings->train.sum_group, error) &&
            mu_optimizer_init(&trainer->optimizer, sharding, trainer->plan.groups,
@@ -126,6 +127,7 @@ bool mu_trainer_finish(mu_trainer *trainer, mu_error *error)
 void mu_trainer_hand_back(mu_trainer *trainer)
 {
     mu_device *device = trainer->sharding.device;
+    mu_weights_select(&trainer->weights, MU_AVERAGED_WEIGHTS);
     mu_weights_bring_home(&trainer->weights);
     mu_buffers_revert(&trainer->buffers);
     device->ops->finish(device, &(mu_error){0});

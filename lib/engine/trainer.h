@@ -51,7 +51,10 @@ bool mu_trainer_allocate(mu_trainer *trainer, mu_error *error);
 /* Waits for the device. Collective: it fails on all ranks if any rank's device has failed. */
 bool mu_trainer_finish(mu_trainer *trainer, mu_error *error);
 
-/* Leaves the last whole step's state in what memory the model has of its own. Collective. */
+/*
+ * Leaves the last whole step's state, with the weights that a validation would use, in what memory
+ * the model has of its own. Collective.
+ */
 void mu_trainer_hand_back(mu_trainer *trainer);
 
 /* Exchanges its plan for one that differs in tuning keys only. */

@@ -37,6 +37,7 @@ mu_outcome mu_validate(mu_trainer *trainer, mu_data *data, mu_continue_hook hook
     int64_t samples = limit ? mu_min(limit, mu_data_size(data)) : mu_data_size(data);
     if (progress->samples >= samples)
         *progress = (mu_validation){0};
+    mu_weights_select(&trainer->weights, MU_AVERAGED_WEIGHTS);
     for (;;) {
         mu_outcome outcome = validate_more(trainer, data, hook, samples, progress, error);
         if (outcome != MU_DONE)
@@ -69,6 +70,8 @@ static mu_hash hash_basis(const mu_trainer *trainer, const mu_situation *situati
         if (key->rule == MU_RULE_BITS)
             json_array_append(basis, json_object_get(plan->values, key->name));
     }
+    if (settings->tail_average.steps) /* what is frozen loses its average */
+        json_array_append(basis, settings->train.freeze);
     char *text = json_dumps(basis, JSON_COMPACT);
     mu_hash hash = text ? mu_hash_of(text, (int64_t)strlen(text)) : (mu_hash){""};
     free(text);

@@ -21,9 +21,10 @@ typedef struct {
 } mu_mean_loss;
 
 /*
- * The mean loss over the first `train.eval_samples` samples. It goes on from `progress`, which any
- * number of ranks may have left. That is up to date when the validation is abandoned, and zero when
- * it is done. When `hook` is asked, it lags by fewer rounds than a training step has.
+ * The mean loss over the first `train.eval_samples` samples, of the tail average if there is one.
+ * It goes on from `progress`, which any number of ranks may have left. That is up to date when the
+ * validation is abandoned, and zero when it is done. When `hook` is asked, it lags by fewer rounds
+ * than a training step has.
  */
 mu_outcome mu_validate(mu_trainer *trainer, mu_data *data, mu_continue_hook hook,
                        mu_validation *progress, mu_mean_loss *loss, mu_error *error);

@@ -39,7 +39,7 @@ static bool read_progress(const mu_reconciliation *r, mu_progress *progress, mu_
 /* How runs behaved whose saved settings are older than these keys. */
 static const char legacy_settings[] =
     "{\"train.z_loss\": 0.0, \"optimizer.qk_clip\": 0.0, \"" MU_MATRICES "\": \"muon\", "
-    "\"schedule.warmup_kind\": \"linear\"}";
+    "\"schedule.warmup_kind\": \"linear\", \"optimizer.tail_average_steps\": 0}";
 
 /* The saved settings that this release knows, canonical, as a new object. */
 static json_t *read_settings(mu_reconciliation *r, mu_error *error)

@@ -191,8 +191,7 @@ static void reconcile_group(mu_reconciliation *r, json_t *group, json_t *saved)
 
 bool mu_reconcile_groups(mu_reconciliation *r, const json_t *settings, mu_error *error)
 {
-    json_t *saved = r->groups =
-        mu_saved_groups(r, json_object_get(settings, "train.freeze"), error);
+    json_t *saved = r->groups = mu_saved_groups(r, settings, error);
     bool ok = saved && choose_members(r, saved, error);
     for (size_t i = 0; ok && i < json_array_size(r->plan->groups); i++) {
         json_t *group = json_array_get(r->plan->groups, i);

@@ -1,6 +1,7 @@
 #include "restore/reconcile_states.h"
 
 #include "base/json.h"
+#include "checkpoint/average.h"
 
 typedef enum { CARRIED, STARTED, DROPPED, RECUT, FATES } fate;
 
@@ -83,11 +84,39 @@ static bool reconcile_group(mu_reconciliation *r, json_t *group, const json_t *b
     return ok;
 }
 
+/* A parameter has an average while it is trained in a run that keeps them. */
+static bool reconcile_averages(mu_reconciliation *r, const json_t *trained, mu_error *error)
+{
+    const mu_layout *layout = &r->config->layout;
+    int64_t started = 0, dropped = 0;
+    for (int i = 0; i < layout->parameter_count; i++) {
+        const char *parameter = layout->parameters[i].name;
+        char *name = mu_average_name(parameter, error);
+        if (!name)
+            return false;
+        bool had = mu_checkpoint_has(r->checkpoint, name, &(mu_shape){0});
+        bool has = r->plan->settings.tail_average.steps && json_object_get(trained, parameter);
+        started += has && !had;
+        dropped += had && !has;
+        free(name);
+    }
+    if (started)
+        mu_plan_note(r->plan,
+                     "the tail average starts from the present weights for %" PRId64 " tensor%s",
+                     started, mu_text_plural(started));
+    if (dropped)
+        mu_plan_warn(r->plan,
+                     "the tail average is dropped for %" PRId64
+                     " tensor%s, so validation and export use the latest weights",
+                     dropped, mu_text_plural(dropped));
+    return true;
+}
+
 bool mu_reconcile_states(mu_reconciliation *r, mu_error *error)
 {
     json_t *before = mu_groups_by_parameter(r->groups),
            *after = mu_groups_by_parameter(r->plan->groups);
-    bool ok = true;
+    bool ok = reconcile_averages(r, after, error);
     for (size_t i = 0; ok && i < json_array_size(r->plan->groups); i++)
         ok = reconcile_group(r, json_array_get(r->plan->groups, i), before, after, error);
     json_decref(before);

@@ -1,6 +1,7 @@
 #include "restore/saved_groups.h"
 
 #include "base/json.h"
+#include "checkpoint/average.h"
 #include "config/freeze.h"
 
 static bool is_default(const mu_key *key, const json_t *value)
@@ -173,9 +174,23 @@ static bool claim_tensors(const mu_reconciliation *r, const mu_parameter *parame
     return ok;
 }
 
-static bool check_members(const mu_reconciliation *r, const json_t *groups, const json_t *freeze,
+static bool claim_average(const mu_checkpoint *checkpoint, const mu_parameter *parameter,
+                          json_t *unclaimed, mu_error *error)
+{
+    char *name = mu_average_name(parameter->name, error);
+    bool ok = name && mu_checkpoint_check_average(checkpoint, name, parameter->rows,
+                                                  parameter->columns, error);
+    if (ok)
+        json_object_del(unclaimed, name);
+    free(name);
+    return ok;
+}
+
+static bool check_members(const mu_reconciliation *r, const json_t *groups, const json_t *settings,
                           const json_t *fresh, mu_error *error)
 {
+    const json_t *freeze = json_object_get(settings, "train.freeze");
+    bool averaged = mu_json_get_integer(settings, "optimizer.tail_average_steps") > 0;
     const mu_layout *layout = &r->config->layout;
     json_t *map = mu_groups_by_parameter(groups),
            *unclaimed = json_copy(json_object_get(r->checkpoint->manifest, "tensors"));
@@ -192,7 +207,8 @@ static bool check_members(const mu_reconciliation *r, const json_t *groups, cons
             continue;
         trained++;
         ok = claim_tensors(r, parameter, json_object_get(map, parameter->name), fresh, unclaimed,
-                           error);
+                           error) &&
+             (!averaged || claim_average(r->checkpoint, parameter, unclaimed, error));
     }
     ok = ok && (trained > 0 || mu_fail(error, MU_DATA, "its train.freeze leaves nothing to train"));
     if (ok && json_object_size(unclaimed) > 0)
@@ -210,17 +226,17 @@ static bool check_members(const mu_reconciliation *r, const json_t *groups, cons
     return ok;
 }
 
-json_t *mu_saved_groups(mu_reconciliation *r, const json_t *freeze, mu_error *error)
+json_t *mu_saved_groups(mu_reconciliation *r, const json_t *settings, mu_error *error)
 {
     json_t *groups = json_array(), *fresh = json_array();
     bool ok = read_groups(r, groups, error);
     for (const mu_algorithm *const *row = mu_algorithms; ok && *row; row++) {
         if ((*row)->may_be_unsaved && is_unsaved(*row, r->checkpoint, groups)) {
-            start_afresh(r, *row, freeze, groups);
+            start_afresh(r, *row, json_object_get(settings, "train.freeze"), groups);
             json_array_append_new(fresh, json_string((*row)->name));
         }
     }
-    ok = ok && check_members(r, groups, freeze, fresh, error);
+    ok = ok && check_members(r, groups, settings, fresh, error);
     json_decref(fresh);
     if (ok)
         return groups;

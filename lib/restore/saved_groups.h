@@ -9,6 +9,6 @@
 
 /*
  * The groups as a new list. They are canonical and complete, hold each parameter once unless the
- * saved globs of `freeze` match it, and account for every tensor. Fails with MU_DATA.
+ * saved `settings` freeze it, and with those account for every tensor. Fails with MU_DATA.
  */
-json_t *mu_saved_groups(mu_reconciliation *r, const json_t *freeze, mu_error *error);
+json_t *mu_saved_groups(mu_reconciliation *r, const json_t *settings, mu_error *error);

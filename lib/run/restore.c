@@ -1,5 +1,6 @@
 #include "run/restore.h"
 
+#include "engine/average.h"
 #include "engine/first_weights.h"
 #include "engine/footprint.h"
 #include "restore/reconcile.h"
@@ -39,6 +40,7 @@ bool mu_run_load_tensors(mu_run *run, mu_checkpoint *checkpoint, mu_trainer *tra
                           device->ops->finish(device, error),
                       error))
         return false;
+    mu_average_start(trainer, checkpoint);
     mu_comm_all_reduce(run->setup.comm, conversion, sizeof *conversion);
     return mu_trainer_load_base(trainer, error) ||
            mu_fail_within(error, "cannot resume from %s", checkpoint->path.text);

@@ -2,6 +2,7 @@
 
 #include "base/json.h"
 #include "base/mount.h"
+#include "engine/average.h"
 #include "engine/first_weights.h"
 #include "restore/origin.h"
 #include "run/save.h"
@@ -52,6 +53,7 @@ static bool start_afresh(mu_run *run, mu_start_mode mode, mu_error *error)
     ok = mu_trainer_allocate(run->trainer, error) && mu_trainer_initialize(run->trainer, error);
     if (!mu_run_agree(run, ok, error))
         return false;
+    mu_average_start(run->trainer, NULL);
     mu_buffers_start(&run->trainer->buffers);
     return mu_trainer_load_base(run->trainer, error);
 }

@@ -19,10 +19,19 @@ bool mu_weights_init(mu_weights *weights, const mu_sharding *sharding, const mu_
         .in_flight = MU_NO_LAYER,
     };
     weights->whole.layout = layout;
-    return (weights->shards = mu_allocate(layout->parameter_count, sizeof(mu_buffer), error)) &&
+    weights->source = weights->shards =
+        mu_allocate(layout->parameter_count, sizeof(mu_buffer), error);
+    return weights->shards &&
            (weights->masters =
                 mu_allocate(sharding->layout->parameter_count, sizeof(mu_buffer), error)) &&
            (weights->slots = mu_allocate(weights->slot_count, sizeof(mu_weight_slot), error));
+}
+
+bool mu_weights_keep_averages(mu_weights *weights, mu_error *error)
+{
+    weights->averages =
+        mu_allocate(weights->whole.layout->parameter_count, sizeof(mu_buffer), error);
+    return weights->averages;
 }
 
 static mu_buffer take_shard(const mu_weights *weights, const mu_parameter *parameter,
@@ -33,11 +42,21 @@ static mu_buffer take_shard(const mu_weights *weights, const mu_parameter *param
     bool trained = parameter->status == MU_TRAINED;
     mu_dtype dtype = trained ? MU_FP32 : sharding->dtype;
     /* Working weights that stay, and have the shard's dtype, hold it as it is. */
-    if (sharding->stage < 3 && dtype == sharding->dtype)
+    if (sharding->stage < 3 && dtype == sharding->dtype && !(trained && weights->averages))
         return mu_buffer_at(slot_of(weights, parameter->layer)->buffer,
                             parameter->offset + mine.first);
     return mu_memory_take(memory, trained ? MU_MEMORY_MASTER : MU_MEMORY_WEIGHTS, dtype,
                           mine.count);
+}
+
+static mu_buffer take_average(const mu_weights *weights, int index, mu_memory *memory)
+{
+    const mu_comm *comm = weights->sharding->comm;
+    const mu_parameter *parameter = &weights->whole.layout->parameters[index];
+    if (parameter->status != MU_TRAINED)
+        return weights->shards[index];
+    return mu_memory_take(memory, MU_MEMORY_OPTIMIZER, MU_FP32,
+                          mu_parameter_shard(parameter, comm->world_size, comm->rank).count);
 }
 
 /* Absent unless the layer is one parameter that lives in the model's own memory. */
@@ -74,6 +93,8 @@ void mu_weights_take_memory(mu_weights *weights, mu_memory *memory)
         weights->shards[i] = take_shard(weights, &layout->parameters[i], memory);
         if (layout->parameters[i].status == MU_TRAINED)
             weights->masters[trained++] = weights->shards[i];
+        if (weights->averages)
+            weights->averages[i] = take_average(weights, i, memory);
     }
 }
 
@@ -81,6 +102,7 @@ void mu_weights_free(mu_weights *weights)
 {
     free(weights->shards);
     free(weights->masters);
+    free(weights->averages);
     free(weights->slots);
 }
 
@@ -168,12 +190,13 @@ static void finish_all_gather(mu_weights *weights)
 
 static void place_own_rows(const mu_weights *weights, int index, mu_buffer slot)
 {
-    const mu_sharding *sharding = weights->moving;
+    const mu_sharding *sharding = &weights->whole;
     const mu_parameter *parameter = &sharding->layout->parameters[index];
-    mu_buffer shard = (sharding == &weights->whole ? weights->shards : weights->masters)[index];
+    mu_buffer shard = weights->source[index];
     mu_range mine = mu_parameter_shard(parameter, sharding->comm->world_size, sharding->comm->rank);
     mu_buffer own = mu_buffer_at(slot, parameter->offset + mine.first);
-    if (own.data != shard.data)
+    bool moves = weights->moving == sharding || parameter->status == MU_TRAINED;
+    if (moves && own.data != shard.data)
         sharding->device->ops->convert(sharding->device, own, shard, mine.count);
 }
 
@@ -181,8 +204,8 @@ static void fetch(mu_weights *weights, int layer)
 {
     mu_weight_slot *slot = slot_of(weights, layer);
     const mu_sharding *sharding = slot->layer == layer ? weights->sharding : &weights->whole;
-    const mu_layout_layer *members = &sharding->layout->layers[layer];
-    if (slot->layer == layer && (!slot->stale || members->count == 0))
+    const mu_layout_layer *members = &weights->whole.layout->layers[layer];
+    if (slot->layer == layer && (!slot->stale || sharding->layout->layers[layer].count == 0))
         return;
     finish_all_gather(weights);
     weights->moving = sharding;
@@ -211,6 +234,15 @@ void mu_weights_invalidate(mu_weights *weights)
     finish_all_gather(weights);
     for (int i = 0; i < weights->slot_count; i++)
         weights->slots[i].stale = true;
+}
+
+void mu_weights_select(mu_weights *weights, mu_weight_source source)
+{
+    const mu_buffer *chosen =
+        source == MU_AVERAGED_WEIGHTS && weights->averages ? weights->averages : weights->shards;
+    if (chosen != weights->source)
+        mu_weights_invalidate(weights);
+    weights->source = chosen;
 }
 
 void mu_weights_bring_home(mu_weights *weights)

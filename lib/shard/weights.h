@@ -8,6 +8,10 @@
  * slots that the layout names. All ranks ask for the same layers in the same order. A layer that
  * has stayed in its slot through an update all-gathers only its trained parameters.
  *
+ * A run may also keep an average of each master (engine/average.h), and make the working weights
+ * from those. The masters are then never the working weights themselves, so a save finds them whole
+ * at any time.
+ *
  * A bucket (shard/bucket.h) goes through the communicator's all-gather where it has one, as NCCL
  * does. Otherwise the all-gather is hierarchical: first inter-node, then intra-node
  * (shard/process_group.h).
@@ -22,11 +26,15 @@ typedef struct {
     bool stale; /* its trained parameters have changed since */
 } mu_weight_slot;
 
+typedef enum { MU_LATEST_WEIGHTS, MU_AVERAGED_WEIGHTS } mu_weight_source;
+
 typedef struct {
     const mu_sharding *sharding;
-    mu_sharding whole;  /* the same, but with the layout of all parameters */
-    mu_buffer *shards;  /* per parameter: the rows that this rank owns */
-    mu_buffer *masters; /* those of the trained parameters alone */
+    mu_sharding whole;       /* the same, but with the layout of all parameters */
+    mu_buffer *shards;       /* per parameter: the rows that this rank owns */
+    mu_buffer *masters;      /* those of the trained parameters alone */
+    mu_buffer *averages;     /* like `shards`, whose own they are if not trained; or NULL */
+    const mu_buffer *source; /* of the working weights: `shards` or `averages` */
     mu_weight_slot *slots;
     int slot_count;
     int in_flight;             /* the layer that is being all-gathered */
@@ -37,6 +45,7 @@ typedef struct {
 /* `layout` has all parameters, and outlives the weights. */
 bool mu_weights_init(mu_weights *weights, const mu_sharding *sharding, const mu_layout *layout,
                      mu_error *error);
+bool mu_weights_keep_averages(mu_weights *weights, mu_error *error); /* before memory is taken */
 void mu_weights_take_memory(mu_weights *weights, mu_memory *memory);
 void mu_weights_free(mu_weights *weights);
 
@@ -45,6 +54,9 @@ mu_buffer mu_weights_all_gather(mu_weights *weights, int layer, int next);
 
 /* Waits for any prefetch, and marks the working weights stale. Call it before masters change. */
 void mu_weights_invalidate(mu_weights *weights);
+
+/* Chooses what the next all-gathers give. Without averages, that is always the latest weights. */
+void mu_weights_select(mu_weights *weights, mu_weight_source source);
 
 /*
  * Makes the parameters that have a `home` current there. Where that has the run's dtype, it is the

@@ -31,6 +31,7 @@ REFINED = {
     "optimizer.muon.cautious_decay": True,
     "optimizer.muon.momentum_warmup_steps": 3,
     "optimizer.adamw.cautious_decay": True,
+    "optimizer.tail_average_steps": 2,
     "train.z_loss": 0.01,
 }
 

@@ -34,6 +34,7 @@ ON_ANY_RANKS = {
     "stacks_are_separate_matrices": [],
     "verification_catches_a_stray_generator": ["a loss function that is not deterministic"],
     "half_precision": [],
+    "ends_with_the_tail_average": [],
     "irregular_models": [],
 }
 ON_ONE_RANK = {

@@ -1,6 +1,7 @@
 #include "lm/huggingface/trained.h"
 
 #include "base/json.h"
+#include "checkpoint/average.h"
 #include "config/model.h"
 #include "lm/huggingface/folder.h"
 
@@ -89,9 +90,8 @@ void mu_trained_close(mu_trained *trained)
 bool mu_trained_read_saved(mu_trained *trained, const mu_parameter *parameter, mu_range rows,
                            float *values, mu_error *error)
 {
-    mu_tensor tensor = mu_tensor_of(parameter, rows, values);
-    return mu_checkpoint_load(&trained->checkpoint, &(mu_tensors){NULL, &tensor, 1},
-                              &(mu_conversion){0}, error);
+    return mu_checkpoint_load_averaged(&trained->checkpoint, mu_tensor_of(parameter, rows, values),
+                                       error);
 }
 
 void mu_trained_move_base(mu_trained *trained, const char *folder)

@@ -40,7 +40,7 @@ bool mu_trained_check_base(const mu_trained *trained, mu_error *error);
 /* Some rows of one of the `weights`. */
 bool mu_trained_read(mu_trained *trained, int index, mu_range rows, float *values, mu_error *error);
 
-/* Some rows of a parameter that the checkpoint itself holds. */
+/* Some rows of a parameter that the checkpoint itself holds: of its tail average, if it has one. */
 bool mu_trained_read_saved(mu_trained *trained, const mu_parameter *parameter, mu_range rows,
                            float *values, mu_error *error);
 

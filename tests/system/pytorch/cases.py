@@ -115,6 +115,23 @@ def stacks_are_separate_matrices():
     assert torch.equal(stacked[0][0], first[0]) and not torch.equal(stacked[0][1], first[1])
 
 
+def ends_with_the_tail_average():
+    """Validating it between the steps must leave the training as it is."""
+    for dtype in ("bf16", "fp32"):
+        plain, model = network(), network()
+        flags = ["--set", f"train.dtype={dtype}", "--set", "train.eval_every=1"]
+        assert train(plain, f"plain-{dtype}", *flags) == 0
+        flags += ["--set", "optimizer.tail_average_steps=3"]
+        assert train(model, dtype, *flags, val_loss=copying(model), val_samples=SAMPLES) == 0
+        assert losses(dtype) == losses(f"plain-{dtype}")
+        assert not any(map(torch.equal, model.parameters(), plain.parameters()))
+    model = network(seed=5)
+    assert train(model, "fp32", *flags) == 0
+    assert_equal(muond.torch.load("fp32"), model.state_dict())
+    loss = copying(model)(torch.arange(SAMPLES)).item()
+    assert abs(manifest("fp32")["metrics"]["val_loss"] - loss) < 1e-6
+
+
 def roles():
     model = nn.ModuleDict(
         {

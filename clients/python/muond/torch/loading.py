@@ -10,7 +10,8 @@ from muond.torch.library import DTYPES, PlaceFunction, checked, library
 def load(path: str | os.PathLike[str]) -> dict[str, Any]:
     """The `state_dict` in a checkpoint, or in the newest of a run, on the CPU.
 
-    The parameters are the fp32 master weights, and the buffers have their own dtypes.
+    The parameters are the fp32 master weights, or their tail average if the run keeps one. The
+    buffers have their own dtypes.
     """
     torch = require("torch", "torch")
     tensors: dict[str, Any] = {}
