@@ -112,6 +112,7 @@ class Trainer:
         self.groups = self.default_groups()
         self.state: dict[str, torch.Tensor] = {}
         self.step = 0
+        self.early_update_s = 0.0  # the optimizer's work that the latest `backward` included
         self.passes_mask = False
         self.max_logits: dict[int, torch.Tensor] = {}  # by layer, for each key head
         if config["optimizer"].get("qk_clip"):
