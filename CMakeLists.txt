@@ -11,12 +11,13 @@ endif()
 set(CMAKE_C_STANDARD 11)
 set(CMAKE_C_FLAGS_RELWITHDEBINFO "-O2 -g") # assertions stay in
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
-set(CMAKE_EXPORT_COMPILE_COMMANDS ON) # for clang-tidy, and for the build's identity
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON) # for clang-tidy, and for the CUDA module's identity
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 
 add_compile_definitions(_GNU_SOURCE MUOND_VERSION="${PROJECT_VERSION}")
-# A compiler that fuses a multiply and an add at will would round a vector's tail unlike its body.
-set(MUOND_C_OPTIONS -ffp-contract=off -Wall -Wextra -Wshadow -Wformat=2 -Wvla -Wstrict-prototypes
+# The first three keep a run's bits the same with any compiler, architecture and CFLAGS.
+set(MUOND_C_OPTIONS -fno-fast-math -ffp-contract=off -fsigned-char
+    -Wall -Wextra -Wshadow -Wformat=2 -Wvla -Wstrict-prototypes
     -Wmissing-prototypes -Wno-unused-parameter -Wno-missing-field-initializers
     $<$<BOOL:${MUOND_WERROR}>:-Werror>)
 add_compile_options("$<$<COMPILE_LANGUAGE:C>:${MUOND_C_OPTIONS}>")

@@ -1,19 +1,20 @@
-# Gives a program or module its identity (lib/base/identity.h): a hash of its sources, of the flags
-# that they are compiled and linked with, and of the compilers' versions. A hash of the result would
-# not do. Stripping changes that, and nvcc writes its process id and the source's folder into it.
+# Gives a program or module its identity (lib/base/identity.h): a hash of its sources. A GPU's bits
+# also depend on the flags that the module is compiled with and on the compilers' versions, so its
+# hash covers those too. A hash of the result would not do. Stripping changes that, and nvcc writes
+# its process id and the source's folder into it.
 #
 # Included, this file defines the function below. The build runs it as a script, to compute the hash.
 
-# Adds the identity to `target`. It covers the code under FOLDERS, and the compile commands of the
-# targets whose names match TARGETS and do not match EXCEPT.
+# Adds the identity to `target`. It covers the code under FOLDERS, and the compile commands of any
+# targets whose names match TARGETS.
 function(muond_add_identity target)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "TARGETS;EXCEPT" FOLDERS)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" TARGETS FOLDERS)
   set(output ${PROJECT_BINARY_DIR}/identity/${target}.c)
   # Linking with -ffast-math makes the whole process flush denormals to zero.
   set(link_flags "${CMAKE_EXE_LINKER_FLAGS} ${CMAKE_MODULE_LINKER_FLAGS}")
   add_custom_target(${target}_identity BYPRODUCTS ${output} VERBATIM COMMAND ${CMAKE_COMMAND}
     -DSOURCE=${PROJECT_SOURCE_DIR} -DBUILD=${PROJECT_BINARY_DIR} -DOUTPUT=${output}
-    "-DFOLDERS=${arg_FOLDERS}" -DTARGETS=${arg_TARGETS} -DEXCEPT=${arg_EXCEPT}
+    "-DFOLDERS=${arg_FOLDERS}" -DTARGETS=${arg_TARGETS}
     -DLINK_FLAGS=${link_flags} -P ${CMAKE_CURRENT_FUNCTION_LIST_FILE}
     COMMENT "Computing the identity of ${target}")
   # The Makefile generators know a by-product only in the folder that declares it.
@@ -57,33 +58,35 @@ foreach(folder ${FOLDERS})
   endforeach()
 endforeach()
 
-set(compilers "")
-file(STRINGS ${BUILD}/compile_commands.json lines ENCODING UTF-8
-  REGEX "^ *\"command\":.*CMakeFiles/(${TARGETS})\\.dir/")
-list(FILTER lines EXCLUDE REGEX "CMakeFiles/(${EXCEPT})\\.dir/")
-if(NOT lines)
-  message(FATAL_ERROR "${BUILD}/compile_commands.json has no command for ${TARGETS}")
-endif()
-foreach(line IN LISTS lines)
-  string(REGEX REPLACE ",$" "" line "${line}")
-  string(JSON command GET "{${line}}" command)
-  separate_arguments(words UNIX_COMMAND "${command}")
-  list(POP_FRONT words compiler)
-  list(APPEND compilers ${compiler})
+if(TARGETS)
+  set(compilers "")
+  file(STRINGS ${BUILD}/compile_commands.json lines ENCODING UTF-8
+    REGEX "^ *\"command\":.*CMakeFiles/(${TARGETS})\\.dir/")
+  if(NOT lines)
+    message(FATAL_ERROR "${BUILD}/compile_commands.json has no command for ${TARGETS}")
+  endif()
+  foreach(line IN LISTS lines)
+    string(REGEX REPLACE ",$" "" line "${line}")
+    string(JSON command GET "{${line}}" command)
+    separate_arguments(words UNIX_COMMAND "${command}")
+    list(POP_FRONT words compiler)
+    list(APPEND compilers ${compiler})
+    keep_flags(words)
+    list(APPEND facts "${words}")
+  endforeach()
+
+  list(REMOVE_DUPLICATES compilers)
+  foreach(compiler ${compilers})
+    version_of(${compiler} version)
+    list(APPEND facts "${version}")
+  endforeach()
+
+  separate_arguments(words UNIX_COMMAND
+    "${LINK_FLAGS} $ENV{NVCC_PREPEND_FLAGS} $ENV{NVCC_APPEND_FLAGS}")
+  list(FILTER words EXCLUDE REGEX "^-(L|Wl,)") # these are for the linker, which does not round
   keep_flags(words)
   list(APPEND facts "${words}")
-endforeach()
-
-list(REMOVE_DUPLICATES compilers)
-foreach(compiler ${compilers})
-  version_of(${compiler} version)
-  list(APPEND facts "${version}")
-endforeach()
-
-separate_arguments(words UNIX_COMMAND "${LINK_FLAGS} $ENV{NVCC_PREPEND_FLAGS} $ENV{NVCC_APPEND_FLAGS}")
-list(FILTER words EXCLUDE REGEX "^-(L|Wl,)") # these are for the linker, which does not round
-keep_flags(words)
-list(APPEND facts "${words}")
+endif()
 
 list(SORT facts)
 string(SHA256 hash "${facts}")

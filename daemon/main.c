@@ -9,11 +9,13 @@
 #include "daemon/node/openmpi.h"
 #include "daemon/process/prepare.h"
 
+#include <fenv.h>
 #include <signal.h>
 #include <string.h>
 
 int main(int argc, char **argv)
 {
+    fesetenv(FE_DFL_ENV); /* linking with -Ofast would leave subnormal numbers flushed to zero */
     mu_process_prepare();
     if (argc > 1 && strcmp(argv[1], MU_AGENT_FLAG) == 0)
         return mu_openmpi_agent_main(argc - 2, argv + 2);

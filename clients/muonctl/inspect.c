@@ -134,6 +134,8 @@ static void show(const json_t *result)
     if (json_is_string(json_object_get(result, "build")))
         mu_print_line(stdout, "written by: muond %s on %s", mu_json_get_text(result, "build"),
                       mu_json_get_text(result, "device"));
+    if (json_is_string(json_object_get(result, "arithmetic")))
+        mu_print_line(stdout, "arithmetic: %s", mu_json_get_text(result, "arithmetic"));
     show_base(result);
     show_tensors(json_object_get(result, "tensors"));
     puts("groups:");

@@ -5,6 +5,7 @@
 #include "daemon/process/build.h"
 #include "device/cpu/cpu.h"
 #include "device/cuda/load.h"
+#include "restore/arithmetic.h"
 
 #include <jansson.h>
 #include <uv.h>
@@ -38,6 +39,7 @@ void mu_version_print(void)
 {
     unsigned xxhash = XXH_versionNumber();
     printf("muond %s\n", mu_build_name().text);
+    printf("bits:      arithmetic version %d\n", MU_ARITHMETIC_VERSION);
     print_cpu();
     print_cuda();
     mu_print_line(stdout, "mpi:       %s", mu_mpi_library().text);

@@ -5,6 +5,7 @@
 #include "daemon/job/device_setup.h"
 #include "daemon/job/launch_spec.h"
 #include "daemon/process/build.h"
+#include "device/cpu/cpu.h"
 #include "external/external.h"
 #include "lm/lm.h"
 #include "storage/credentials.h"
@@ -111,6 +112,19 @@ bool mu_job_check_unchanged(const mu_config *before, const mu_config *after,
     return true;
 }
 
+/* A program's own code may use all that the processor has, whatever MUOND_CPU allows. */
+static void describe_runtime(mu_job *job)
+{
+    const mu_model *model = job->config.model;
+    job->full_build = job->build;
+    if (!model->describe_runtime)
+        return;
+    job->runtime = model->describe_runtime(model, &job->config.settings);
+    job->full_build = mu_text_of("%s with %s", job->build.text, job->runtime.text);
+    if (job->device && job->device->is_host)
+        job->runtime = mu_text_of("%s on %s", job->runtime.text, mu_cpu_instruction_set(0));
+}
+
 bool mu_job_open_device(mu_job *job, mu_run_setup *setup, mu_error *error)
 {
     const mu_settings *settings = &job->config.settings;
@@ -127,11 +141,7 @@ bool mu_job_open_device(mu_job *job, mu_run_setup *setup, mu_error *error)
     }
     if (job->device)
         job->device->timeout = settings->train.hang_seconds;
-    const mu_model *model = job->config.model;
-    job->arithmetic = model->describe_runtime
-                          ? mu_text_of("%s with %s", job->build.text,
-                                       model->describe_runtime(model, settings).text)
-                          : job->build;
+    describe_runtime(job);
     mu_size full = options->ranks ? (mu_size){options->ranks, mu_max(options->nodes, 1)}
                                   : (mu_size){comm->world_size, comm->nodes};
     *setup = (mu_run_setup){.config = &job->config,
@@ -139,7 +149,8 @@ bool mu_job_open_device(mu_job *job, mu_run_setup *setup, mu_error *error)
                             .fs = &mu_posix_fs,
                             .comm = comm,
                             .device = job->device,
-                            .build = job->arithmetic.text,
+                            .build = job->full_build.text,
+                            .runtime = job->runtime.text[0] ? job->runtime.text : NULL,
                             .full = full};
     return job->device;
 }

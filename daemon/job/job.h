@@ -17,7 +17,8 @@ typedef struct {
     int threads;
     mu_device *device;
     mu_text build;
-    mu_text arithmetic; /* the build with the model's runtime, as checkpoints record it */
+    mu_text full_build; /* with the model's runtime, as checkpoints record it */
+    mu_text runtime;    /* what decides the bits of a program's model; else empty */
 } mu_job;
 
 /* Rank 0 reads the config for all. Collective. Free the job even if this fails. */

@@ -3,4 +3,4 @@ add_library(mu_process STATIC
 target_link_libraries(mu_process PUBLIC mu_backends mu_cli mu_mpi)
 target_include_directories(mu_process PUBLIC ${PROJECT_SOURCE_DIR})
 
-muond_add_identity(mu_process TARGETS "mu_[a-z0-9_]+|muond" EXCEPT mu_cuda FOLDERS daemon lib proto)
+muond_add_identity(mu_process FOLDERS daemon lib proto)

@@ -84,12 +84,14 @@ void mu_report_start(mu_reporter *reporter)
     const mu_run *run = reporter->status->run;
     if (!logs(reporter))
         return;
-    mu_log(MU_LOG_INFO, "muond %s, run %s, socket %s", job->arithmetic.text, job->run_dir.text,
+    mu_log(MU_LOG_INFO, "muond %s, run %s, socket %s", job->full_build.text, job->run_dir.text,
            reporter->status->socket.text);
     mu_log(MU_LOG_INFO, "model: %s", mu_describe_model(run).text);
     mu_log(MU_LOG_INFO, "data: %s", mu_describe_data(run).text);
     mu_log(MU_LOG_INFO, "ranks: %s, %d thread%s each", mu_describe_ranks(run).text, job->threads,
            mu_text_plural(job->threads));
+    mu_log(MU_LOG_INFO, "arithmetic: %s",
+           mu_plan_arithmetic(mu_run_plan(run), &run->situation).text);
     if (job->config.model->is_external)
         log_external_model(job, mu_run_plan(run));
 }

@@ -1,7 +1,8 @@
 /*
- * The identity of this build: eight hexadecimal digits, which cmake/identity.cmake computes from
- * the sources, the flags and the compilers. Two builds give the same bits if it is the same. The
- * program has one, and the CUDA module another.
+ * The identity of this build: eight hexadecimal digits, from cmake/identity.cmake. The program's is
+ * a hash of its sources, and tells whether two nodes or ranks can talk to each other, whatever
+ * their architectures. The CUDA module's also covers its flags and compilers, which decide its
+ * bits.
  */
 #pragma once
 

@@ -1,5 +1,7 @@
 #include "base/random.h"
 
+#include "base/elementary.h"
+
 #include <math.h>
 #include <string.h>
 #include <xxhash.h>
@@ -22,21 +24,49 @@ uint64_t mu_random_key(uint64_t seed, const char *name)
     return XXH3_64bits_withSeed(name, strlen(name), seed);
 }
 
+typedef struct {
+    float ln, sin, cos;
+} polar_terms;
+
+static polar_terms portable_terms(float uniform, float angle)
+{
+    mu_sine_and_cosine turn = mu_sincos(angle);
+    return (polar_terms){(float)mu_ln(uniform), (float)turn.sin, (float)turn.cos};
+}
+
+static polar_terms libm_terms(float uniform, float angle)
+{
+    polar_terms terms = {.ln = logf(uniform)};
+    sincosf(angle, &terms.sin, &terms.cos);
+    return terms;
+}
+
 /* Box and Muller: one counter gives two neighbouring values. */
-void mu_random_normal(uint64_t key, int64_t first, int64_t count, double deviation, float *values)
+static inline void sample_normal(polar_terms (*terms_of)(float uniform, float angle), uint64_t key,
+                                 int64_t first, int64_t count, double deviation, float *values)
 {
     for (int64_t at = -(first % 2); at < count; at += 2) {
         uint64_t bits = mu_random(key, (uint64_t)(first + at) / 2);
         float uniform = (float)((bits >> 32) + 1) * 0x1p-32f;
         float angle = (float)(bits & 0xffffff) * (float)(2 * M_PI * 0x1p-24);
-        float radius = (float)deviation * sqrtf(-2 * logf(uniform));
-        float sine, cosine;
-        sincosf(angle, &sine, &cosine);
+        polar_terms terms = terms_of(uniform, angle);
+        float radius = (float)deviation * sqrtf(-2 * terms.ln);
         if (at >= 0)
-            values[at] = radius * cosine;
+            values[at] = radius * terms.cos;
         if (at + 1 < count)
-            values[at + 1] = radius * sine;
+            values[at + 1] = radius * terms.sin;
     }
+}
+
+void mu_random_normal(uint64_t key, int64_t first, int64_t count, double deviation, float *values)
+{
+    sample_normal(portable_terms, key, first, count, deviation, values);
+}
+
+void mu_random_normal_by_libm(uint64_t key, int64_t first, int64_t count, double deviation,
+                              float *values)
+{
+    sample_normal(libm_terms, key, first, count, deviation, values);
 }
 
 /* A Feistel network on the next power of four, applied until the result is in range. */

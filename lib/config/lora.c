@@ -139,6 +139,13 @@ void mu_lora_merge(const mu_lora *lora, float *weights, int64_t rows, int64_t co
     }
 }
 
+bool mu_base_is_by_libm(const json_t *manifest)
+{
+    if (json_object_get(manifest, "arithmetic"))
+        return json_is_true(json_object_get(manifest, "base_by_libm"));
+    return json_object_get(manifest, "base_hash") && !json_object_get(manifest, "model_folder");
+}
+
 uint64_t mu_base_hash_rows(const mu_parameter *parameter, mu_range rows, const float *values)
 {
     uint64_t key = mu_random_key(0, parameter->name), hash = 0;

@@ -39,6 +39,12 @@ static inline bool mu_parameter_is_factor(const mu_parameter *parameter)
  */
 bool mu_lora_read(mu_lora *lora, mu_text *base_hash, const json_t *manifest, mu_error *error);
 
+/*
+ * Whether the checkpoint's base is the first weights of its seed as the C library rounded them,
+ * which is how muond drew them before its arithmetic had a version.
+ */
+bool mu_base_is_by_libm(const json_t *manifest);
+
 /* Makes a model's parameters the base, and adds the factors. Fails with MU_CONFIG. */
 bool mu_lora_attach(const mu_lora *lora, mu_layout *layout, mu_error *error);
 

@@ -8,6 +8,7 @@
  */
 #pragma once
 
+#include "base/random.h"
 #include "checkpoint/tensor.h"
 #include "config/data.h"
 #include "config/settings.h"
@@ -73,7 +74,7 @@ struct mu_model {
 
     /* The first weights: some elements of a parameter, as a pure function of the arguments. */
     void (*initial_values)(json_t *values, const mu_parameter *parameter, uint64_t seed,
-                           mu_range elements, float *weights);
+                           mu_normal_sampler *normal, mu_range elements, float *weights);
     const mu_pretrained_ops *pretrained; /* optional */
 
     /*

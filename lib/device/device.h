@@ -152,7 +152,7 @@ typedef struct {
 
 enum { MU_IGNORED_TARGET = -1 };
 
-enum { MU_DEVICE_UPLOADS = 4, MU_CHECKSUM_WORDS = 1024 };
+enum { MU_DEVICE_UPLOADS = 4, MU_CHECKSUM_WORDS = 1024, MU_CHECKSUM_NAN = 0x7fc00000 };
 
 typedef struct mu_device mu_device;
 
@@ -298,6 +298,7 @@ typedef struct {
     /*
      * Adds mu_random(the bits of values[i], position + i) to any of MU_CHECKSUM_WORDS `words`, for
      * each i. The checksum is the sum of the words, and a change to one value always changes it.
+     * All NaNs count as MU_CHECKSUM_NAN, since processors make different ones.
      */
     void (*checksum)(mu_device *device, uint64_t *words, const float *values, uint64_t position,
                      int64_t count);
@@ -347,13 +348,17 @@ typedef struct mu_link_ops mu_link_ops;
 struct mu_device {
     const mu_device_ops *ops;
     mu_text name;       /* as a config would name this very device: "cuda:1" */
-    mu_text kind;       /* devices of one kind give the same bits: "cpu avx512" */
+    mu_text kind;       /* "cpu avx512"; GPUs of one kind give the same bits */
     bool is_host;       /* its memory is the host's */
     int workers;        /* how many jobs `for_each` can run side by side */
     int64_t logit_rows; /* how many rows of logits to hold at once */
     int64_t capacity;   /* bytes; of a host device, shared by the ranks of a node */
     int64_t overhead;   /* bytes that the back end itself takes of that */
     mu_text fallback;   /* why "auto" is the CPU on a machine with NVIDIA's driver; else empty */
+
+    /* Of a CPU only. Each is empty if it gives the bits that all CPUs do, and else tells whose. */
+    mu_text kernels;
+    mu_text bf16_products; /* of two bf16 operands */
 
     /* Of a GPU only. */
     const mu_link_ops *link;

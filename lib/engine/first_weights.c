@@ -12,8 +12,8 @@ bool mu_first_weights_check(const mu_config *config, mu_error *error)
     return ok;
 }
 
-static bool read_rows(const mu_config *config, const mu_parameter *parameter, mu_range rows,
-                      float *values, mu_error *error)
+static bool read_rows(const mu_config *config, const mu_plan *plan, const mu_parameter *parameter,
+                      mu_range rows, float *values, mu_error *error)
 {
     uint64_t seed = (uint64_t)config->settings.seed;
     mu_range elements = {rows.first * parameter->columns, rows.count * parameter->columns};
@@ -22,7 +22,10 @@ static bool read_rows(const mu_config *config, const mu_parameter *parameter, mu
         return true;
     }
     if (!config->model_folder.text[0]) {
-        config->model->initial_values(config->model_values, parameter, seed, elements, values);
+        mu_normal_sampler *normal =
+            plan->base_by_libm ? mu_random_normal_by_libm : mu_random_normal;
+        config->model->initial_values(config->model_values, parameter, seed, normal, elements,
+                                      values);
         return true;
     }
     mu_tensor tensor = {.name = parameter->name,
@@ -44,8 +47,8 @@ typedef struct {
 } destination;
 
 /* Reads a piece at a time, and adds the rows to `hash`. */
-static bool fill(const mu_config *config, const mu_parameter *parameter, destination to,
-                 uint64_t *hash, mu_error *error)
+static bool fill(const mu_config *config, const mu_plan *plan, const mu_parameter *parameter,
+                 destination to, uint64_t *hash, mu_error *error)
 {
     int64_t columns = parameter->columns;
     int64_t step = mu_max(1, mu_min(to.rows.count, PIECE_ELEMENTS / columns));
@@ -54,7 +57,7 @@ static bool fill(const mu_config *config, const mu_parameter *parameter, destina
     for (int64_t done = 0; ok && done < to.rows.count; done += step) {
         mu_range rows = {to.rows.first + done, mu_min(step, to.rows.count - done)};
         float *converted = values + step * columns;
-        ok = read_rows(config, parameter, rows, values, error);
+        ok = read_rows(config, plan, parameter, rows, values, error);
         *hash += mu_base_hash_rows(parameter, rows, values);
         if (!to.buffer.data)
             continue;
@@ -77,7 +80,7 @@ static bool fill_shards(mu_trainer *trainer, bool of_base, uint64_t *hash, mu_er
                           .device = device,
                           .buffer = trainer->weights.shards[i]};
         if ((parameter->status == MU_BASE) == of_base &&
-            !fill(trainer->config, parameter, to, hash, error))
+            !fill(trainer->config, &trainer->plan, parameter, to, hash, error))
             return false;
     }
     return device->ops->finish(device, error);
@@ -118,7 +121,8 @@ bool mu_base_check(const mu_config *config, const mu_plan *plan, mu_error *error
     for (int i = 0; i < config->layout.parameter_count; i++) {
         const mu_parameter *parameter = &config->layout.parameters[i];
         if (parameter->status == MU_BASE &&
-            !fill(config, parameter, (destination){.rows = {0, parameter->rows}}, &hash, error))
+            !fill(config, plan, parameter, (destination){.rows = {0, parameter->rows}}, &hash,
+                  error))
             return false;
     }
     return !config->settings.lora.rank ||

@@ -63,9 +63,10 @@ static mu_hash hash_basis(const mu_trainer *trainer, const mu_situation *situati
     const mu_plan *plan = &trainer->plan;
     const mu_settings *settings = &plan->settings;
     json_t *basis =
-        json_pack("[O o o s? s? I I]", trainer->config->model_values, mu_data_record(data, 0),
-                  mu_data_record_files(data), situation->build, situation->device,
-                  (json_int_t)settings->data.seq_len, (json_int_t)settings->train.eval_samples);
+        json_pack("[O o o s s I I]", trainer->config->model_values, mu_data_record(data, 0),
+                  mu_data_record_files(data), mu_plan_arithmetic(plan, situation).text,
+                  mu_device_class(situation->device), (json_int_t)settings->data.seq_len,
+                  (json_int_t)settings->train.eval_samples);
     for (const mu_key *key = mu_setting_keys; key->name; key++) {
         if (key->rule == MU_RULE_BITS)
             json_array_append(basis, json_object_get(plan->values, key->name));

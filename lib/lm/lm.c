@@ -22,10 +22,10 @@ static bool make_layout(const mu_model *table, json_t *values, mu_layout *layout
 }
 
 static void initial_values(json_t *values, const mu_parameter *parameter, uint64_t seed,
-                           mu_range elements, float *weights)
+                           mu_normal_sampler *normal, mu_range elements, float *weights)
 {
     mu_transformer_config config = mu_transformer_config_bind(values);
-    mu_transformer_initial_values(&config, parameter, seed, elements, weights);
+    mu_transformer_initial_values(&config, parameter, seed, normal, elements, weights);
 }
 
 static json_t *read_pretrained_config(const char *folder, json_t *changes, mu_error *error)

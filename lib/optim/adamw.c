@@ -5,6 +5,8 @@
 #include "optim/algorithm.h"
 #include "optim/numbers.h"
 
+#include "base/elementary.h"
+
 #include <math.h>
 
 typedef struct {
@@ -60,8 +62,8 @@ static void apply(const mu_shard_update *update)
         .beta2 = (float)beta2,
         .rest1 = (float)(1 - beta1),
         .rest2 = (float)(1 - beta2),
-        .step_size = (float)(lr / (1 - pow(beta1, time))),
-        .correction = (float)(1 / (1 - pow(beta2, time))),
+        .step_size = (float)(lr / (1 - mu_pow(beta1, time))),
+        .correction = (float)(1 / (1 - mu_pow(beta2, time))),
         .eps = (float)settings->eps,
         .cautious = settings->cautious_decay,
     };

@@ -44,8 +44,12 @@ static bool still_holds(json_t *recorded, const mu_config *config, const mu_situ
     json_t *present = describe_given(config, situation), *value;
     const char *name;
     bool holds = json_is_object(recorded);
-    json_object_foreach (recorded, name, value)
-        holds &= json_equal(value, json_object_get(present, name));
+    json_object_foreach (recorded, name, value) {
+        if (strcmp(name, "device") == 0)
+            holds &= mu_same_device_class(json_string_value(value), situation->device);
+        else
+            holds &= json_equal(value, json_object_get(present, name));
+    }
     json_decref(present);
     return holds;
 }

@@ -4,7 +4,7 @@
  *
  * "ranks" and "nodes" are the run's first size, from which Muon's `blocks` has its default for
  * good. "defaults" has each setting that decides bits and that the config left open. Those hold as
- * long as "given" does: the kind of device, and those settings as the config had them. After a
+ * long as "given" does: the class of device, and those settings as the config had them. After a
  * change there the bits differ anyway, and the old defaults might not fit.
  */
 #pragma once

@@ -135,6 +135,11 @@ double mu_plan_learning_rate(const mu_plan *plan)
                               plan->settings.train.steps);
 }
 
+mu_text mu_plan_arithmetic(const mu_plan *plan, const mu_situation *situation)
+{
+    return mu_arithmetic_name(&situation->arithmetic, plan->settings.train.dtype);
+}
+
 json_t *mu_plan_record(const mu_plan *plan, const mu_config *config, const mu_situation *situation,
                        const mu_data *data)
 {
@@ -146,16 +151,16 @@ json_t *mu_plan_record(const mu_plan *plan, const mu_config *config, const mu_si
                                          (json_int_t)scaler->clean_steps, "hysteresis",
                                          (json_int_t)scaler->hysteresis);
     /* The groups are copied: the writer thread reads this while training counts its updates. */
-    return json_pack("{sI sI sI sf ss? ss? so so so so so so* ss* so so so}", "updates",
-                     (json_int_t)progress->updates, "tokens", (json_int_t)progress->tokens,
-                     "skipped_in_a_row", (json_int_t)progress->skipped_in_a_row, "time",
-                     mu_wall_time(), "build", situation->build, "device", situation->device, "data",
-                     mu_data_record(data, progress->samples), "data_files",
-                     mu_data_record_files(data), "loss_scale", loss_scale, "model",
-                     json_deep_copy(config->model_values), "model_config",
-                     json_deep_copy(config->model_config), "model_folder",
-                     config->model_folder.text[0] ? mu_json_text(config->model_folder.text) : NULL,
-                     "base_hash", plan->base_hash.text[0] ? plan->base_hash.text : NULL, "settings",
-                     json_deep_copy(plan->values), "config", json_deep_copy(config->recorded),
-                     "groups", json_deep_copy(plan->groups));
+    return json_pack(
+        "{sI sI sI sf ss? ss? ss so so so so so so* ss* so* so so so}", "updates",
+        (json_int_t)progress->updates, "tokens", (json_int_t)progress->tokens, "skipped_in_a_row",
+        (json_int_t)progress->skipped_in_a_row, "time", mu_wall_time(), "build", situation->build,
+        "device", situation->device, "arithmetic", mu_plan_arithmetic(plan, situation).text, "data",
+        mu_data_record(data, progress->samples), "data_files", mu_data_record_files(data),
+        "loss_scale", loss_scale, "model", json_deep_copy(config->model_values), "model_config",
+        json_deep_copy(config->model_config), "model_folder",
+        config->model_folder.text[0] ? mu_json_text(config->model_folder.text) : NULL, "base_hash",
+        plan->base_hash.text[0] ? plan->base_hash.text : NULL, "base_by_libm",
+        plan->base_by_libm ? json_true() : NULL, "settings", json_deep_copy(plan->values), "config",
+        json_deep_copy(config->recorded), "groups", json_deep_copy(plan->groups));
 }

@@ -7,6 +7,7 @@
 #pragma once
 
 #include "config/config.h"
+#include "restore/arithmetic.h"
 
 typedef struct {
     int64_t world_size, nodes;
@@ -17,9 +18,10 @@ typedef struct {
     int64_t world_size;
     mu_size full; /* of the run when it was created; two defaults come from this */
     bool on_gpu;
-    const char *device, *build; /* equal strings mean equal bits; NULL if unknown */
+    const char *device, *build; /* the kind of device, and the build; NULL if unknown */
     bool only_evaluates;        /* it takes no step, so it needs none to be left */
     json_t *defaults; /* that the run took when it was created (restore/origin.h), or NULL */
+    mu_arithmetic arithmetic; /* known if the device is */
 } mu_situation;
 
 typedef struct {
@@ -36,6 +38,7 @@ typedef struct {
     int64_t epoch_size;    /* the samples in one pass over the training data */
     json_t *data;          /* the record that the training data continues from, or NULL */
     mu_text base_hash;     /* of LoRA's base; empty until a new run has read that */
+    bool base_by_libm;     /* see mu_base_is_by_libm */
     json_t *afresh;        /* its keys name the saved tensors that are not to be loaded, or NULL */
     json_t *notes;         /* for people: objects with "level" (info or warning) and "text" */
     bool bits_differ;      /* the bits differ from those that the saved run would have reached */
@@ -71,6 +74,9 @@ void mu_plan_warn_of_schedule(mu_plan *plan);
 
 /* The learning rate of the next update, in the first group that has parameters. */
 double mu_plan_learning_rate(const mu_plan *plan);
+
+/* The name of the arithmetic that the plan computes with. */
+mu_text mu_plan_arithmetic(const mu_plan *plan, const mu_situation *situation);
 
 /* What a checkpoint's manifest must say for a restore to arrive at this plan. A new object. */
 json_t *mu_plan_record(const mu_plan *plan, const mu_config *config, const mu_situation *situation,

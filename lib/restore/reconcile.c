@@ -181,24 +181,41 @@ static void note_change(mu_plan *plan, const char *name, const json_t *was, cons
     plan->bits_differ |= on_bits == CHANGES_BITS;
 }
 
+/* A checkpoint that names its build, but no arithmetic, is older than the first version of that. */
+static void note_arithmetic(mu_plan *plan, const json_t *manifest, const mu_situation *situation)
+{
+    const json_t *was = json_object_get(manifest, "arithmetic");
+    json_t *now = json_string(mu_plan_arithmetic(plan, situation).text);
+    note_change(plan, "the arithmetic", was, now, CHANGES_BITS);
+    if (!was && json_object_get(manifest, "build")) {
+        mu_plan_note(plan, "the arithmetic changes from one without a version to %s",
+                     mu_json_show(now).text);
+        plan->bits_differ = true;
+    }
+    json_decref(now);
+}
+
 /* The differences in which the config and the situation simply win. */
 static void note_changes(mu_reconciliation *r, const json_t *saved, const mu_situation *situation)
 {
     json_t *now = json_pack("{sI ss* ss*}", "world_size", (json_int_t)situation->world_size,
                             "device", situation->device, "build", situation->build);
-    const json_t *manifest = r->checkpoint->manifest;
+    const json_t *manifest = r->checkpoint->manifest, *device = json_object_get(manifest, "device");
     note_change(r->plan, "the rank count", json_object_get(manifest, "world_size"),
                 json_object_get(now, "world_size"), KEEPS_BITS);
-    note_change(r->plan, "the kind of device", json_object_get(manifest, "device"),
-                json_object_get(now, "device"), CHANGES_BITS);
+    note_change(r->plan, "the kind of device", device, json_object_get(now, "device"),
+                mu_same_device_class(json_string_value(device), situation->device) ? KEEPS_BITS
+                                                                                   : CHANGES_BITS);
     note_change(r->plan, "the build", json_object_get(manifest, "build"),
-                json_object_get(now, "build"), CHANGES_BITS);
+                json_object_get(now, "build"), KEEPS_BITS);
     json_decref(now);
+    if (situation->device)
+        note_arithmetic(r->plan, manifest, situation);
     if (!json_object_get(saved, "train.dtype") || !json_object_get(manifest, "build") ||
         !json_object_get(manifest, "device"))
         r->plan->unknown = "the settings, build and device that the checkpoint does not record";
-    else if (!situation->build || !situation->device)
-        r->plan->unknown = "the build and the kind of device";
+    else if (!situation->device)
+        r->plan->unknown = "the arithmetic and the kind of device";
     for (const mu_key *key = mu_setting_keys; key->name; key++) {
         bool names_a_place = key->type == MU_KEY_TEXT || key->type == MU_KEY_TEXTS;
         if (key->rule == MU_RULE_BITS || (key->rule == MU_RULE_CONFIG && !names_a_place))

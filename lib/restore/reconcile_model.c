@@ -120,6 +120,7 @@ bool mu_reconcile_model(mu_reconciliation *r, mu_error *error)
         !mu_lora_read(&lora, &r->plan->base_hash, r->checkpoint->manifest, error) ||
         !check_lora(&lora, r->config, error))
         return false;
+    r->plan->base_by_libm = mu_base_is_by_libm(r->checkpoint->manifest);
     /* If the models' keys agree, the fault is the checkpoint's. */
     mu_code fault = json_is_object(model) ? MU_DATA : MU_CONFIG;
     for (int i = 0; i < layout->parameter_count; i++) {

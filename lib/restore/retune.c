@@ -66,6 +66,7 @@ bool mu_plan_retuned(mu_plan *plan, const mu_plan *from, const mu_config *config
     plan->progress = from->progress;
     plan->epoch_size = from->epoch_size;
     plan->base_hash = from->base_hash;
+    plan->base_by_libm = from->base_by_libm;
     plan->data = json_incref(from->data);
     const char *name;
     json_t *value;

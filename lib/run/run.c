@@ -7,22 +7,32 @@
 
 #include <math.h>
 
-/* Ranks that would round differently, or read different samples, must not train together. */
+/*
+ * Ranks that would round differently, or read different samples, must not train together. Nor may
+ * those of different builds, whose messages need not match.
+ */
 static bool check_alike(mu_run *run, mu_error *error)
 {
     const mu_run_setup *setup = &run->setup;
-    json_t *mine =
-        json_pack("{ss ss so so*}", "build", setup->build, "kind of device",
-                  setup->device->kind.text, "training data", mu_data_record(run->train, 0),
-                  "validation data", run->val ? mu_data_record(run->val, 0) : NULL);
+    mu_plan plan; /* for its dtype, which no checkpoint changes */
+    mu_plan_fresh(&plan, setup->config, &run->situation);
+    json_t *mine = json_pack("{ss ss ss so so*}", "build", setup->build, "kind of device",
+                             mu_device_class(run->situation.device), "arithmetic",
+                             mu_plan_arithmetic(&plan, &run->situation).text, "training data",
+                             mu_data_record(run->train, 0), "validation data",
+                             run->val ? mu_data_record(run->val, 0) : NULL);
+    mu_plan_free(&plan);
     json_t *first = mu_comm_broadcast(setup->comm, json_incref(mine), error), *value;
     bool ok = first;
     const char *name;
     json_object_foreach (first, name, value) {
         if (ok && !json_equal(value, json_object_get(mine, name)))
             ok = mu_fail(error, MU_CONFIG,
-                         "its %s is %s, and rank 0's is %s; all ranks must be alike", name,
-                         mu_json_show(json_object_get(mine, name)).text, mu_json_show(value).text);
+                         "its %s is %s, and rank 0's is %s; all ranks must be alike%s", name,
+                         mu_json_show(json_object_get(mine, name)).text, mu_json_show(value).text,
+                         strcmp(name, "arithmetic") == 0 && !setup->runtime
+                             ? ", so set MUOND_CPU to an instruction set that all have"
+                             : "");
     }
     json_decref(first);
     json_decref(mine);
@@ -53,7 +63,10 @@ bool mu_run_open(mu_run *run, const mu_run_setup *setup, mu_error *error)
                       .full = setup->full,
                       .on_gpu = !setup->device->is_host,
                       .device = setup->device->kind.text,
-                      .build = setup->build},
+                      .build = setup->build,
+                      .arithmetic = {.kernels = setup->device->kernels.text,
+                                     .bf16_products = setup->device->bf16_products.text,
+                                     .runtime = setup->runtime}},
         .store = mu_store_at(setup->fs, setup->run_dir),
         .metrics = mu_metrics_at(&run->store),
         .diagnostics = mu_metrics_diagnostics_at(&run->store),

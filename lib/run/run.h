@@ -17,7 +17,8 @@ typedef struct {
     mu_comm *comm;
     mu_device *device;
     const char *build;
-    mu_size full; /* the size that a new run takes its defaults from */
+    const char *runtime; /* what decides the bits of a program's model, or NULL */
+    mu_size full;        /* the size that a new run takes its defaults from */
 } mu_run_setup;
 
 /* The changes to a run's training (new settings, rewinds), as far as retention needs them. */

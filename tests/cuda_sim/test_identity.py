@@ -45,7 +45,7 @@ def toolkit() -> list[str]:
     return ["-DMUOND_CUDA=ON", *(f"-D{place}" for place in places)]
 
 
-def test_the_identity_follows_all_that_may_change_bits_and_nothing_else(
+def test_the_identities_follow_the_sources_and_all_that_may_change_a_gpus_bits(
     tmp_path: Path, toolkit: list[str]
 ) -> None:
     first = identities(tmp_path / "first", "-S", str(ROOT), "-G", "Ninja", *toolkit)
@@ -73,10 +73,10 @@ def test_the_identity_follows_all_that_may_change_bits_and_nothing_else(
     assert edit("lib/device/cuda/kernel.cuh")[1]
     assert edit("lib/base/dtype.h") == (True, True)
     assert changed("-S", str(source), "-DCMAKE_CUDA_FLAGS=--use_fast_math") == (False, True)
-    assert changed("-S", str(source), "-DCMAKE_C_FLAGS=-ffast-math") == (True, True)
-    assert changed("-S", str(source), "-DCMAKE_EXE_LINKER_FLAGS=-ffast-math")[0]
+    assert changed("-S", str(source), "-DCMAKE_C_FLAGS=-ffast-math") == (False, True)
+    assert changed("-S", str(source), "-DCMAKE_EXE_LINKER_FLAGS=-ffast-math") == (False, True)
     compiler.write_text('#!/bin/sh\necho "cc (another) 99.1"\n')
-    assert changed() == (True, True)
+    assert changed() == (False, True)
 
 
 def test_stripped_files_report_the_identities_of_their_build(tmp_path: Path) -> None:

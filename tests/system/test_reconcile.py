@@ -228,7 +228,7 @@ def test_a_new_group_keeps_the_algorithm_of_its_parameters(new_run):
 def test_a_checkpoint_from_another_writer(new_run):
     run = stopped_run(new_run)
     optional = ("model", "settings", "config", "loss_scale", "tokens", "time", "build", "device")
-    edited(run, lambda c: [c.manifest.pop(key) for key in optional])
+    edited(run, lambda c: [c.manifest.pop(key) for key in (*optional, "arithmetic")])
     log = run.edit({"optimizer.muon.lr": 0.01}).train("--check")
     assert 'add "muon.lr" to resume.override' in log and "whether the bits stay the same" in log
     after, _ = restored(run.edit({"resume.override": ["muon.lr"]}))
@@ -275,14 +275,6 @@ def test_the_config_wins_on_how_to_compute(new_run, key, value, same_bits):
     assert (run.checkpoint().differing(steady.checkpoint()) == []) == same_bits
     batch = run.config["train"]["batch_size"]
     assert run.checkpoint().manifest["data"]["samples"] == 4 * 11 + 12 * batch
-
-
-@pytest.mark.parametrize("key", ["build", "device"])
-def test_another_build_or_device_is_reported(new_run, key):
-    run = stopped_run(new_run)
-    edited(run, lambda c: c.manifest.update({key: "another"}))
-    log = run.train()
-    assert f'{key} changes from "another"' in log and "the bits will differ" in log
 
 
 @pytest.mark.parametrize(

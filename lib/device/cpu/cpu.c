@@ -5,6 +5,7 @@
 #include "device/cpu/library.h"
 
 #include <sys/mman.h>
+#include <sys/utsname.h>
 
 #if defined(__x86_64__)
 #include <xmmintrin.h>
@@ -235,6 +236,15 @@ static void close_cpu(mu_device *device)
     free(cpu);
 }
 
+/* The generic kernels need not fuse a multiplication with an addition, as all others do. */
+static mu_text kernels_of(const instruction_set *set)
+{
+    struct utsname system;
+    if (strcmp(set->name, "generic") != 0 || uname(&system) != 0)
+        return (mu_text){""};
+    return mu_text_of("generic kernels on %s", system.machine);
+}
+
 mu_device *mu_cpu_open(const char *instruction_set_name, int threads, mu_error *error)
 {
     bool by_library = !instruction_set_name && allows_amx() && mu_library_uses_amx();
@@ -273,6 +283,8 @@ mu_device *mu_cpu_open(const char *instruction_set_name, int threads, mu_error *
         .name = mu_text_of("cpu"),
         .kind = by_library ? mu_text_of("cpu %s, %s", set->name, mu_library_kind().text)
                            : mu_text_of("cpu %s", set->name),
+        .kernels = kernels_of(set),
+        .bf16_products = by_library ? mu_library_kind() : (mu_text){""},
         .is_host = true,
         .workers = threads,
         .logit_rows = 256,

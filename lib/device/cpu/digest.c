@@ -3,6 +3,8 @@
 
 #include "base/random.h"
 
+#include <math.h>
+
 static void sum_exactly(mu_device *device, mu_sum *sum, const float *values, int64_t count)
 {
     for (int64_t i = 0; i < count; i++)
@@ -20,8 +22,7 @@ static void checksum_range(const void *arguments, mu_range range, int thread)
     checksum_arguments with = *(const checksum_arguments *)arguments;
     uint64_t sum = 0;
     for (int64_t i = range.first; i < range.first + range.count; i++) {
-        uint32_t bits;
-        memcpy(&bits, &with.values[i], sizeof bits);
+        uint32_t bits = isnan(with.values[i]) ? MU_CHECKSUM_NAN : mu_float_bits(with.values[i]);
         sum += mu_random(bits, with.position + (uint64_t)i);
     }
     __atomic_fetch_add(with.words, sum, __ATOMIC_RELAXED);

@@ -67,8 +67,11 @@ DEVICE uint64_t random_word(uint64_t key, uint64_t counter)
 KERNEL checksum_kernel(uint64_t *words, const float *values, uint64_t position, int64_t count)
 {
     uint64_t sum = 0;
-    for (int64_t at = thread_number(); at < count; at += (int64_t)gridDim.x * BLOCK)
-        sum += random_word(__float_as_uint(values[at]), position + (uint64_t)at);
+    for (int64_t at = thread_number(); at < count; at += (int64_t)gridDim.x * BLOCK) {
+        uint32_t bits = __float_as_uint(values[at]);
+        bool is_nan = (bits & 0x7fffffff) > 0x7f800000;
+        sum += random_word(is_nan ? (uint32_t)MU_CHECKSUM_NAN : bits, position + (uint64_t)at);
+    }
     sum = row_sum(sum);
     if (threadIdx.x == 0)
         words[blockIdx.x] += sum;

@@ -1,5 +1,6 @@
 #include "lm/huggingface/sample.h"
 
+#include "base/elementary.h"
 #include "base/random.h"
 #include "lm/model/transformer.h"
 #include "shard/pass.h"
@@ -67,7 +68,7 @@ static int32_t draw(const sampler *s, double temperature, uint64_t key)
     double best_score = -INFINITY;
     for (int32_t token = 0; token < mu_min(config->vocab_size, MU_BYTE_TOKENS); token++) {
         double uniform = ((double)(mu_random(key, (uint64_t)token) >> 12) + 0.5) * 0x1p-52;
-        double score = -temperature * log(-log(uniform));
+        double score = -temperature * mu_ln(-mu_ln(uniform));
         for (int64_t i = 0; i < config->hidden_size; i++)
             score += (double)head[token * config->hidden_size + i] * state[i];
         if (score > best_score) {

@@ -107,9 +107,11 @@ static bool read_base(const mu_trained *trained, const mu_parameter *parameter, 
     mu_tensor tensor = mu_tensor_of(parameter, rows, values);
     if (trained->base_folder[0])
         return mu_huggingface_load(trained->base_folder, &(mu_tensors){NULL, &tensor, 1}, error);
-    const json_t *settings = json_object_get(trained->checkpoint.manifest, "settings");
+    const json_t *manifest = trained->checkpoint.manifest,
+                 *settings = json_object_get(manifest, "settings");
     mu_transformer_initial_values(
         &trained->config, parameter, (uint64_t)mu_json_get_integer(settings, "seed"),
+        mu_base_is_by_libm(manifest) ? mu_random_normal_by_libm : mu_random_normal,
         (mu_range){rows.first * parameter->columns, rows.count * parameter->columns}, values);
     return true;
 }

@@ -1,6 +1,5 @@
 #include "lm/model/parameters.h"
 
-#include "base/random.h"
 #include "base/text.h"
 #include "shard/pass.h"
 
@@ -83,12 +82,12 @@ bool mu_transformer_layout(const mu_transformer_config *config, mu_layout *layou
 }
 
 void mu_transformer_initial_values(const mu_transformer_config *config,
-                                   const mu_parameter *parameter, uint64_t seed, mu_range elements,
-                                   float *values)
+                                   const mu_parameter *parameter, uint64_t seed,
+                                   mu_normal_sampler *normal, mu_range elements, float *values)
 {
     if (!mu_parameter_is_vector(parameter)) {
-        mu_random_normal(mu_random_key(seed, parameter->name), elements.first, elements.count,
-                         config->initializer_range, values);
+        normal(mu_random_key(seed, parameter->name), elements.first, elements.count,
+               config->initializer_range, values);
         return;
     }
     for (int64_t i = 0; i < elements.count; i++)

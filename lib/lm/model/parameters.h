@@ -5,6 +5,7 @@
  */
 #pragma once
 
+#include "base/random.h"
 #include "lm/model/config.h"
 #include "shard/layout.h"
 
@@ -40,8 +41,8 @@ bool mu_transformer_layout(const mu_transformer_config *config, mu_layout *layou
 
 /* Some elements of a new parameter: a pure function of the seed and its name. */
 void mu_transformer_initial_values(const mu_transformer_config *config,
-                                   const mu_parameter *parameter, uint64_t seed, mu_range elements,
-                                   float *values);
+                                   const mu_parameter *parameter, uint64_t seed,
+                                   mu_normal_sampler *normal, mu_range elements, float *values);
 
 /* The floating-point operations that forward and backward need per token, with causal attention. */
 double mu_transformer_flops_per_token(const mu_transformer_config *config, int64_t seq_len);

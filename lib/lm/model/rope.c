@@ -1,5 +1,7 @@
 #include "lm/model/rope.h"
 
+#include "base/elementary.h"
+
 #include <math.h>
 
 static double clamp_fraction(double value)
@@ -10,8 +12,8 @@ static double clamp_fraction(double value)
 /* The pair, as a real number, that makes so many turns over the original context. */
 static double pair_with_turns(const mu_rope *rope, int64_t head_dim, double turns)
 {
-    return (double)head_dim * log((double)rope->original_length / (turns * 2 * M_PI)) /
-           (2 * log(rope->theta));
+    return (double)head_dim * mu_ln((double)rope->original_length / (turns * 2 * M_PI)) /
+           (2 * mu_ln(rope->theta));
 }
 
 static double kept_by_yarn(const mu_rope *rope, int64_t head_dim, int64_t pair)
@@ -33,7 +35,7 @@ static double kept_by_llama3(const mu_rope *rope, double frequency)
 /* In radians per position. */
 static double frequency_of(const mu_rope *rope, int64_t head_dim, int64_t pair)
 {
-    double frequency = pow(rope->theta, -2.0 * (double)pair / (double)head_dim);
+    double frequency = mu_pow(rope->theta, -2.0 * (double)pair / (double)head_dim);
     double kept = 0; /* the fraction that is not slowed down */
     switch (rope->type) {
     case MU_ROPE_DEFAULT:
@@ -59,8 +61,9 @@ void mu_rope_angles(const mu_rope *rope, int64_t head_dim, int64_t seq_len, doub
         double frequency = frequency_of(rope, head_dim, pair);
         for (int64_t position = 0; position < seq_len; position++) {
             float *row = angles + position * head_dim;
-            row[pair] = (float)(length * cos((double)position * frequency));
-            row[half + pair] = (float)(length * sin((double)position * frequency));
+            mu_sine_and_cosine turn = mu_sincos((double)position * frequency);
+            row[pair] = (float)(length * turn.cos);
+            row[half + pair] = (float)(length * turn.sin);
         }
     }
 }

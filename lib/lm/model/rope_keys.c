@@ -1,6 +1,7 @@
 #include "lm/model/rope_keys.h"
 
 #include "base/common.h"
+#include "base/elementary.h"
 #include "base/json.h"
 
 #include <math.h>
@@ -128,13 +129,13 @@ static double attention_factor(const json_t *canonical, double factor)
     double above = json_number_value(json_object_get(canonical, "mscale"));
     double below = json_number_value(json_object_get(canonical, "mscale_all_dim"));
     if (above == 0 || below == 0)
-        return 0.1 * log(factor) + 1;
-    return (0.1 * above * log(factor) + 1) / (0.1 * below * log(factor) + 1);
+        return 0.1 * mu_ln(factor) + 1;
+    return (0.1 * above * mu_ln(factor) + 1) / (0.1 * below * mu_ln(factor) + 1);
 }
 
 void mu_rope_keys_settle(json_t *canonical, const mu_rope *rope)
 {
-    /* Rounded, so that the last bit of a C library's log is no part of the model's identity. */
+    /* Rounded, so that the last bit of a logarithm is no part of the model's identity. */
     double factor = round(attention_factor(canonical, rope->factor) * 1e12) / 1e12;
     json_t *defaults = json_pack("{sf sf sf sb}", "beta_fast", 32.0, "beta_slow", 1.0,
                                  "attention_factor", factor, "truncate", true),

@@ -20,11 +20,10 @@ static void golden_values(void **state)
         assert_int_equal(mu_random_permute(5, 10, i), order[i]);
     assert_int_equal(mu_random_permute(5, 1000000000000, 123456789), 630948879620);
 
-    const double expected[] = {-0.00646982528, -0.015001663, 0.0160494056, -0.00235616276};
+    const float expected[] = {-0.00646982528f, -0.015001663f, 0.0160494056f, -0.00235616276f};
     float normals[4];
     mu_random_normal(5, 0, 4, 0.02, normals);
-    for (int i = 0; i < 4; i++)
-        assert_true(fabs(normals[i] - expected[i]) < 1e-8); /* the last bit is the C library's */
+    assert_memory_equal(normals, expected, sizeof expected);
 }
 
 static void any_part_of_a_stream_is_the_same(void **state)

@@ -61,10 +61,10 @@ static bool make_layout(const mu_model *table, json_t *values, mu_layout *layout
 
 /* With biases of 1, each layer starts close to a linear one. */
 static void initial_values(json_t *values, const mu_parameter *parameter, uint64_t seed,
-                           mu_range elements, float *weights)
+                           mu_normal_sampler *normal, mu_range elements, float *weights)
 {
-    mu_random_normal(mu_random_key(seed, parameter->name), elements.first, elements.count,
-                     0.5 / sqrt((double)config_of(values).width), weights);
+    normal(mu_random_key(seed, parameter->name), elements.first, elements.count,
+           0.5 / sqrt((double)config_of(values).width), weights);
     for (int64_t i = 0; parameter->role == MU_ROLE_BIAS && i < elements.count; i++)
         weights[i] += 1;
 }
