@@ -1,6 +1,7 @@
 # One library for each layer, from the lowest up.
 add_subdirectory(base)
 add_subdirectory(cli)
+add_subdirectory(placement)
 add_subdirectory(storage)
 add_subdirectory(device)
 add_subdirectory(comm)

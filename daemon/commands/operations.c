@@ -105,8 +105,7 @@ static bool run_cases(bench *b, bool (*run)(const bench *, mu_error *), mu_error
 static bool run_on_device(const mu_options *options, const mu_config *config, mu_error *error)
 {
     const mu_settings *settings = &config->settings;
-    int threads =
-        settings->train.threads ? (int)settings->train.threads : mu_host_cores_per_rank(1);
+    int threads = settings->train.threads ? (int)settings->train.threads : mu_host_cpus();
     /* A test must not pass because "auto" found no GPU, and the CPU agrees with itself. */
     bool needs_gpu = options->test_operations && strcmp(settings->device, "auto") == 0;
     bench b = {.device = mu_device_open(needs_gpu ? "cuda" : settings->device, 0, threads, error)};

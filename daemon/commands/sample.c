@@ -37,8 +37,7 @@ bool mu_print_sample(mu_job *job, mu_error *error)
                                  .seed = (uint64_t)settings->seed,
                                  .emit = print_byte,
                                  .context = &p};
-    int threads =
-        settings->train.threads ? (int)settings->train.threads : mu_host_cores_per_rank(1);
+    int threads = settings->train.threads ? (int)settings->train.threads : mu_host_cpus();
     mu_path newest;
     mu_trained trained = {0};
     bool ok = mu_catalog_newest(job->run_dir.text, &newest, error) &&

@@ -2,6 +2,7 @@
 
 #include "base/common.h"
 #include "base/json.h"
+#include "base/thread.h"
 #include "daemon/control/listener.h"
 #include "daemon/control/server.h"
 
@@ -171,7 +172,7 @@ static bool start(mu_control *control, const char *path, mu_error *error)
         return false;
     uv_async_init(&control->loop, &control->wake, on_wake);
     control->wake.data = control;
-    int status = pthread_create(&control->thread, NULL, run_loop, control);
+    int status = mu_thread_start(&control->thread, run_loop, control);
     if (status == 0)
         return true;
     mu_server_close(control->server);

@@ -1,6 +1,5 @@
 #include "daemon/job/job.h"
 
-#include "base/host.h"
 #include "checkpoint/catalog.h"
 #include "daemon/job/device_setup.h"
 #include "daemon/job/launch_spec.h"
@@ -72,6 +71,7 @@ static bool broadcast_config(const mu_job *job, json_t *given, mu_config *config
 bool mu_job_read(mu_job *job, const mu_options *options, mu_comm *comm, mu_error *error)
 {
     *job = (mu_job){.options = options, .comm = comm, .build = mu_build_name()};
+    mu_placer_open(&job->placer);
     bool ok = broadcast_config(job, comm->rank == 0 ? read_config(job, error) : NULL, &job->config,
                                error) &&
               mu_comm_agree(comm, find_run_dir(job, error), error);
@@ -130,8 +130,9 @@ bool mu_job_open_device(mu_job *job, mu_run_setup *setup, mu_error *error)
     const mu_settings *settings = &job->config.settings;
     const mu_options *options = job->options;
     mu_comm *comm = job->comm;
-    int threads = settings->train.threads ? (int)settings->train.threads
-                                          : mu_host_cores_per_rank(comm->local_world_size);
+    int threads;
+    if (!mu_placer_count_threads(&job->placer, settings, comm, &threads, error))
+        return false;
     int64_t reopen = !job->device || threads != job->threads;
     mu_comm_all_reduce(comm, &reopen, sizeof reopen); /* the nodes may have unequal cores */
     job->threads = threads;
@@ -139,8 +140,9 @@ bool mu_job_open_device(mu_job *job, mu_run_setup *setup, mu_error *error)
         mu_device_setup_close(job->device, comm);
         job->device = mu_device_setup_open(settings->device, threads, comm, error);
     }
-    if (job->device)
-        job->device->timeout = settings->train.hang_seconds;
+    if (!job->device || !mu_placer_bind(&job->placer, settings, job->device, comm, error))
+        return false;
+    job->device->timeout = settings->train.hang_seconds;
     describe_runtime(job);
     mu_size full = options->ranks ? (mu_size){options->ranks, mu_max(options->nodes, 1)}
                                   : (mu_size){comm->world_size, comm->nodes};
@@ -152,12 +154,13 @@ bool mu_job_open_device(mu_job *job, mu_run_setup *setup, mu_error *error)
                             .build = job->full_build.text,
                             .runtime = job->runtime.text[0] ? job->runtime.text : NULL,
                             .full = full};
-    return job->device;
+    return true;
 }
 
 void mu_job_free(mu_job *job)
 {
     mu_device_setup_close(job->device, job->comm);
+    mu_placer_close(&job->placer);
     mu_config_free(&job->config);
     json_decref(job->launch_spec);
 }

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "daemon/job/options.h"
+#include "daemon/job/placer.h"
 #include "run/run.h"
 
 typedef struct {
@@ -14,6 +15,7 @@ typedef struct {
     mu_config config;
     json_t *launch_spec; /* on rank 0 under a node daemon: see daemon/job/launch_spec.h */
     mu_path run_dir;     /* absolute */
+    mu_placer placer;
     int threads;
     mu_device *device;
     mu_text build;
@@ -33,7 +35,7 @@ bool mu_job_check_unchanged(const mu_config *before, const mu_config *after,
                             const char *const *keys, mu_error *error);
 
 /*
- * Opens the device, or reopens it if the config's number of threads has changed. Then fills in the
- * set-up from which a run is opened. Collective.
+ * Opens the device, or reopens it if the config's number of threads has changed. Then binds the
+ * rank to its CPUs, and fills in the set-up from which a run is opened. Collective.
  */
 bool mu_job_open_device(mu_job *job, mu_run_setup *setup, mu_error *error);

@@ -3,6 +3,7 @@
 #include "base/json.h"
 #include "base/path.h"
 #include "base/text.h"
+#include "base/thread.h"
 #include "daemon/process/log.h"
 #include "storage/http.h"
 
@@ -196,7 +197,7 @@ bool mu_notice_watch(mu_notice_watcher **result, const mu_settings *settings,
     watcher->handler = handler;
     watcher->context = context;
     sem_init(&watcher->wake, 0, 0);
-    int cause = pthread_create(&watcher->thread, NULL, watch, watcher);
+    int cause = mu_thread_start(&watcher->thread, watch, watcher);
     if (cause != 0) {
         free(watcher);
         return mu_fail(error, MU_FAILED, "cannot start a thread: %s", strerror(cause));

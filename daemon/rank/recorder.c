@@ -2,6 +2,7 @@
 
 #include "base/common.h"
 #include "base/json.h"
+#include "base/thread.h"
 #include "daemon/rank/prometheus.h"
 #include "proto/address.h"
 
@@ -61,7 +62,7 @@ void mu_recorder_start(mu_recorder *recorder, const mu_store *store, const mu_cr
     recorder->crashes = *crashes;
     recorder->replaced = recorder->closing = false;
     recorder->urgent = true;
-    if (pthread_create(&recorder->thread, NULL, keep_recording, recorder) != 0)
+    if (mu_thread_start(&recorder->thread, keep_recording, recorder) != 0)
         recorder->store = NULL;
 }
 

@@ -92,6 +92,7 @@ void mu_report_start(mu_reporter *reporter)
            mu_text_plural(job->threads));
     mu_log(MU_LOG_INFO, "arithmetic: %s",
            mu_plan_arithmetic(mu_run_plan(run), &run->situation).text);
+    mu_log(MU_LOG_INFO, "placement: %s", job->placer.summary.text);
     if (job->config.model->is_external)
         log_external_model(job, mu_run_plan(run));
 }

@@ -1,6 +1,7 @@
 #include "daemon/rank/watchdog.h"
 
 #include "base/json.h"
+#include "base/thread.h"
 #include "daemon/job/launch_spec.h"
 #include "daemon/process/log.h"
 
@@ -198,7 +199,7 @@ bool mu_watchdog_open(mu_watchdog *watch, const mu_job *job, mu_error *error)
     mu_comm_all_reduce(job->comm, &launch, sizeof launch);
     watch->reports = mu_stall_reports_at(job->run_dir.text, launch);
     watch->names = names;
-    int status = pthread_create(&watch->thread, NULL, run_watchdog, watch);
+    int status = mu_thread_start(&watch->thread, run_watchdog, watch);
     if (status != 0) {
         mu_error_set(error, MU_FAILED, "cannot start the watchdog: %s", strerror(status));
         json_decref(names);

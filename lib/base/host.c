@@ -47,14 +47,25 @@ static double cgroup_limit(const char *name)
     return limit;
 }
 
-int mu_host_cores_per_rank(int local_world_size)
+/* With cgroup v1, a container sees its own limit at the root, where -1 means none. */
+double mu_host_cpu_quota(void)
+{
+    long quota = strtol(find_line("/sys/fs/cgroup/cpu/cpu.cfs_quota_us", "").text, NULL, 10);
+    long period = strtol(find_line("/sys/fs/cgroup/cpu/cpu.cfs_period_us", "").text, NULL, 10);
+    return quota > 0 && period > 0 ? (double)quota / (double)period : cgroup_limit("cpu.max");
+}
+
+int mu_host_cpu_limit(void)
+{
+    return (int)fmax(fmin((double)sysconf(_SC_NPROCESSORS_ONLN), ceil(mu_host_cpu_quota())), 1);
+}
+
+int mu_host_cpus(void)
 {
     cpu_set_t mask;
-    double online = (double)sysconf(_SC_NPROCESSORS_ONLN);
-    double allowed = sched_getaffinity(0, sizeof mask, &mask) == 0 ? CPU_COUNT(&mask) : online;
-    /* A launcher may have bound this rank to its own cores, or given all ranks one mask. */
-    double cores = fmin(allowed, fmin(online, ceil(cgroup_limit("cpu.max"))) / local_world_size);
-    return (int)fmax(cores, 1);
+    int limit = mu_host_cpu_limit();
+    return sched_getaffinity(0, sizeof mask, &mask) == 0 ? (int)mu_min(CPU_COUNT(&mask), limit)
+                                                         : limit;
 }
 
 int64_t mu_host_memory(void)

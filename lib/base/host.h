@@ -8,8 +8,14 @@
 
 #include <stdint.h>
 
-/* The cores for each of the ranks on this node; at least 1. */
-int mu_host_cores_per_rank(int local_world_size);
+/* The CPU time that its cgroup allows, in CPUs; or infinity. */
+double mu_host_cpu_quota(void);
+
+/* How many CPUs the machine and that quota have for all the ranks together; at least 1. */
+int mu_host_cpu_limit(void);
+
+/* How many of them the calling thread's affinity mask leaves it. */
+int mu_host_cpus(void);
 
 /* Bytes of memory. */
 int64_t mu_host_memory(void);

@@ -156,6 +156,12 @@ void mu_pool_destroy(mu_pool *pool)
     free(pool);
 }
 
+void mu_pool_bind(mu_pool *pool, int thread, const cpu_set_t *cpus)
+{
+    assert(thread > 0 && thread < pool->threads);
+    pthread_setaffinity_np(pool->workers[thread].handle, sizeof *cpus, cpus);
+}
+
 void mu_pool_execute(mu_pool *pool, int64_t count, mu_task *task, void *context)
 {
     assert(atomic_load(&pool->unfinished) == 0);

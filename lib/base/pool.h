@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 
+#include <sched.h>
 #include <stdint.h>
 
 typedef struct mu_pool mu_pool;
@@ -16,6 +17,9 @@ typedef void mu_task(void *context, int64_t index, int thread);
 
 mu_pool *mu_pool_create(int threads, mu_error *error);
 void mu_pool_destroy(mu_pool *pool);
+
+/* Moves one of the threads from 1 on. If the system refuses those CPUs, it stays where it is. */
+void mu_pool_bind(mu_pool *pool, int thread, const cpu_set_t *cpus);
 
 /* Executes tasks [0, count), and waits for them. One thread calls this, and not from a task.
  */

@@ -1,6 +1,7 @@
 #include "base/ticker.h"
 
 #include "base/common.h"
+#include "base/thread.h"
 
 #include <errno.h>
 #include <poll.h>
@@ -34,8 +35,7 @@ mu_ticker *mu_ticker_start(int seconds, void (*tick)(void *context), void *conte
         return NULL;
     *ticker = (mu_ticker){
         .seconds = seconds, .tick = tick, .context = context, .stop = eventfd(0, EFD_CLOEXEC)};
-    int cause =
-        ticker->stop < 0 ? errno : pthread_create(&ticker->thread, NULL, keep_ticking, ticker);
+    int cause = ticker->stop < 0 ? errno : mu_thread_start(&ticker->thread, keep_ticking, ticker);
     if (cause == 0)
         return ticker;
     mu_error_set(error, MU_FAILED, "cannot start a thread: %s", strerror(cause));

@@ -1,6 +1,7 @@
 #include "checkpoint/bucket_store.h"
 
 #include "base/json.h"
+#include "base/thread.h"
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/heartbeat.h"
 #include "checkpoint/waste.h"
@@ -185,7 +186,7 @@ static bool claim(mu_store *store, const mu_owner *self, mu_error *error)
         return false;
     store->epoch = hold->claim.number;
     store->used_sequence = hold->claim.used;
-    hold->cleaning = pthread_create(&hold->cleaner, NULL, clear_away_dead_saves, store) == 0;
+    hold->cleaning = mu_thread_start(&hold->cleaner, clear_away_dead_saves, store) == 0;
     return true;
 }
 

@@ -1,6 +1,7 @@
 #include "checkpoint/saver.h"
 
 #include "base/json.h"
+#include "base/thread.h"
 #include "checkpoint/checkpoint.h"
 
 static int64_t held_bytes(const mu_tensor *tensor)
@@ -150,7 +151,7 @@ static void *work(void *context)
 static void start_work(mu_saver *saver)
 {
     atomic_store(&saver->working, true);
-    saver->threaded = saver->background && pthread_create(&saver->thread, NULL, work, saver) == 0;
+    saver->threaded = saver->background && mu_thread_start(&saver->thread, work, saver) == 0;
     if (!saver->threaded)
         work(saver);
 }
@@ -183,7 +184,7 @@ static void *touch_snapshot(void *context)
 
 void mu_saver_prepare(mu_saver *saver)
 {
-    saver->threaded = pthread_create(&saver->thread, NULL, touch_snapshot, saver) == 0;
+    saver->threaded = mu_thread_start(&saver->thread, touch_snapshot, saver) == 0;
 }
 
 static void begin_writing(mu_saver *saver)

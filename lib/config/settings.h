@@ -50,6 +50,7 @@ typedef struct {
         int64_t eval_every, eval_samples, max_skipped, verify_every, diagnostics_every;
         mu_dtype dtype;
         mu_attention_method attention;
+        enum { MU_PLACEMENT_AUTO, MU_PLACEMENT_OFF } placement;
         double epochs, grad_clip, z_loss, hang_seconds;
         bool recompute;
         json_t *freeze;

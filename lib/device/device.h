@@ -362,7 +362,8 @@ struct mu_device {
 
     /* Of a GPU only. */
     const mu_link_ops *link;
-    double timeout; /* seconds after which a wait fails; the caller may change it */
+    mu_text pci_address; /* as Linux writes it: "0000:3b:00.0" */
+    double timeout;      /* seconds after which a wait fails; the caller may change it */
 };
 
 static inline void mu_device_close(mu_device *device)

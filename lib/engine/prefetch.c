@@ -1,5 +1,7 @@
 #include "engine/prefetch.h"
 
+#include "base/thread.h"
+
 #include <assert.h>
 #include <errno.h>
 
@@ -47,7 +49,7 @@ static bool start(mu_prefetcher *prefetcher, const mu_data *data, mu_error *erro
     prefetcher->lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
     prefetcher->changed = (pthread_cond_t)PTHREAD_COND_INITIALIZER;
     prefetcher->data = data;
-    int failure = pthread_create(&prefetcher->thread, NULL, read_ahead, prefetcher);
+    int failure = mu_thread_start(&prefetcher->thread, read_ahead, prefetcher);
     if (!failure)
         return true;
     prefetcher->data = NULL;

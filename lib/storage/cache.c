@@ -1,5 +1,7 @@
 #include "storage/cache.h"
 
+#include "base/thread.h"
+
 #include <errno.h>
 #include <math.h>
 #include <pthread.h>
@@ -215,9 +217,9 @@ mu_cache *mu_cache_create(int64_t size, mu_error *error)
     for (; ok && cache->block_count < size / MU_CACHE_BLOCK; cache->block_count++)
         TAILQ_INSERT_TAIL(&cache->idle, &cache->blocks[cache->block_count], link);
     for (; ok && cache->thread_count < MU_CACHE_THREADS; cache->thread_count += ok)
-        ok = !(errno = pthread_create(&cache->threads[cache->thread_count], NULL, fetch_blocks,
-                                      cache)) ||
-             mu_fail_errno(error, MU_FAILED, "cannot start a thread that fetches data");
+        ok =
+            !(errno = mu_thread_start(&cache->threads[cache->thread_count], fetch_blocks, cache)) ||
+            mu_fail_errno(error, MU_FAILED, "cannot start a thread that fetches data");
     if (ok)
         return cache;
     mu_cache_destroy(cache);

@@ -1,5 +1,6 @@
 #include "storage/s3_upload.h"
 
+#include "base/thread.h"
 #include "storage/s3_listing.h"
 #include "storage/xml.h"
 
@@ -87,7 +88,7 @@ static bool start_part(mu_s3_writer *w, int64_t index, mu_error *error)
     mu_s3_part *part = &w->parts[index % MU_S3_PARTS_AT_ONCE];
     part->writer = w;
     part->index = index;
-    part->under_way = !(errno = pthread_create(&part->thread, NULL, send_part, part));
+    part->under_way = !(errno = mu_thread_start(&part->thread, send_part, part));
     return part->under_way || mu_fail_errno(error, MU_IO, "cannot start a thread for an upload");
 }
 

@@ -73,7 +73,8 @@ foreach(name through_nccl on_a_shared_card with_a_shared_card_hidden with_a_rank
 endforeach()
 
 # The real muond.
-foreach(name training adapters fused cards diagnostics driver identity live_reload nccl pretrained waits)
+foreach(name training adapters fused cards diagnostics driver identity live_reload nccl placement
+             pretrained waits)
   add_sim_test(${name} ${SYSTEM_PYTHON} -m pytest -q -rs -p no:cacheprovider
     ${CMAKE_CURRENT_SOURCE_DIR}/test_${name}.py)
 endforeach()

@@ -2,6 +2,7 @@
 #include <mpi.h>
 #include <muon.h>
 
+#include <sched.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -94,10 +95,13 @@ int main(int argc, char **argv)
             signal(number, on_signal);
     }
     muon_model *model = declare(argc, argv);
+    cpu_set_t before, after;
+    CHECK(sched_getaffinity(0, sizeof before, &before) == 0);
     static const int statuses[] = {[RAISE] = 75, [FAIL] = 1, [NEST] = 0};
     for (behaviour = RAISE; behaviour <= NEST; behaviour++) {
         CHECK(muon_run(model, argc, argv) == statuses[behaviour]);
         check_handlers();
+        CHECK(sched_getaffinity(0, sizeof after, &after) == 0 && CPU_EQUAL(&before, &after));
     }
     int count = 0;
     CHECK(muon_load(argv[argc - 1], place, &count) == 0 && count == 2);

@@ -11,6 +11,7 @@ function(add_unit_test name)
 endfunction()
 
 add_subdirectory(base)
+add_subdirectory(placement)
 add_subdirectory(storage)
 add_subdirectory(proto)
 add_subdirectory(device)

@@ -177,6 +177,11 @@ static void for_each(mu_device *device, int64_t count, int workers, mu_device_jo
         job(device, context, index, 0);
 }
 
+void mu_cpu_bind_thread(mu_device *device, int thread, const cpu_set_t *cpus)
+{
+    mu_pool_bind(((mu_cpu *)device)->pool, thread, cpus);
+}
+
 static void *allocate(mu_device *device, int64_t bytes, bool host, mu_error *error)
 {
     void *memory =

@@ -7,6 +7,8 @@
 
 #include "device/device.h"
 
+#include <sched.h>
+
 /* The name of the index-th instruction set that this processor runs, best first; then NULL. */
 const char *mu_cpu_instruction_set(int index);
 
@@ -18,3 +20,6 @@ mu_text mu_cpu_library(void);
 
 /* `instruction_set` is one of those names, or NULL for the chosen one and AMX if it is usable. */
 mu_device *mu_cpu_open(const char *instruction_set, int threads, mu_error *error);
+
+/* Moves one of an open device's threads, from 1 to `workers` - 1. The caller itself is thread 0. */
+void mu_cpu_bind_thread(mu_device *device, int thread, const cpu_set_t *cpus);

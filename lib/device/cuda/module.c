@@ -81,6 +81,8 @@ static bool start(mu_cuda *gpu, int index)
         !mu_cuda_open_memory(gpu) || !mu_cuda_open_matmul(gpu))
         return false;
     gpu->device.kind = kind_of(gpu, &card);
+    gpu->device.pci_address =
+        mu_text_of("%04x:%02x:%02x.0", card.pciDomainID, card.pciBusID, card.pciDeviceID);
     measure_overhead(&gpu->device);
     return mu_cuda_sound(gpu);
 }

@@ -101,6 +101,7 @@ cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *prop, int device)
         return result;
     *prop = (struct cudaDeviceProp){
         .name = "simulator", .major = sim_injects("old") ? 7 : 9, .multiProcessorCount = 1};
+    prop->pciBusID = bus_of(visible_card(device));
     snprintf(prop->uuid.bytes, sizeof prop->uuid.bytes, "card %d", visible_card(device) % 1000);
     return cudaSuccess;
 }
