@@ -182,11 +182,9 @@ typedef struct {
 static void take_workspace(void *workspace, mu_memory *memory, mu_dtype run_dtype,
                            mu_block_extent extent)
 {
-    /* Normalised values need fp16's precision more than bf16's range. */
-    mu_dtype dtype = run_dtype == MU_FP32 || memory->device->is_host ? MU_FP32 : MU_FP16;
     int64_t lines = mu_max(extent.rows, extent.columns);
     muon_workspace *work = workspace;
-    work->ns = mu_ns_take_memory(memory, dtype, extent);
+    work->ns = mu_ns_take_memory(memory, mu_ns_dtype(memory->device, run_dtype), extent);
     work->squares =
         mu_memory_take_bytes(memory, MU_MEMORY_WORKSPACE, lines * (int64_t)sizeof(double));
     work->factors = mu_memory_take(memory, MU_MEMORY_WORKSPACE, MU_FP32, lines).data;

@@ -2,8 +2,8 @@
  * An iteration is X = (a + b R + c R^2) X with R = X X'. The Gram form (Dao-AILab) carries R
  * through a segment of several iterations and collects their factors in Q, so that only the first
  * and the last matmul of the segment touch the long side. Rounding gives R negative eigenvalues
- * that grow with each iteration, so segments are short. The standard form is the same code with
- * segments of one iteration.
+ * that grow with each iteration, so segments are short, and shorter still in bf16. The standard
+ * form is the same code with segments of one iteration.
  *
  * A tall matrix is never transposed: R is X' X, and Q multiplies from the right.
  */
@@ -12,6 +12,14 @@
 #include "base/common.h"
 
 #include <math.h>
+
+/* Normalised values need fp16's precision more than bf16's range, but no CPU multiplies fp16. */
+mu_dtype mu_ns_dtype(const mu_device *device, mu_dtype run_dtype)
+{
+    if (!device->is_host)
+        return run_dtype == MU_FP32 ? MU_FP32 : MU_FP16;
+    return run_dtype == MU_BF16 && device->bf16_products.text[0] ? MU_BF16 : MU_FP32;
+}
 
 mu_ns_workspace mu_ns_take_memory(mu_memory *memory, mu_dtype dtype, mu_block_extent extent)
 {
@@ -29,10 +37,10 @@ mu_ns_workspace mu_ns_take_memory(mu_memory *memory, mu_dtype dtype, mu_block_ex
 }
 
 /* The segment that starts at iteration `first`. A square matrix gains nothing from long ones. */
-static mu_range segment_at(const mu_ns_settings *settings, int64_t first, int64_t rows,
-                           int64_t columns)
+static mu_range segment_at(const mu_ns_settings *settings, mu_dtype dtype, int64_t first,
+                           int64_t rows, int64_t columns)
 {
-    int64_t length = first == 0 ? 2 : 3;
+    int64_t length = first == 0 || dtype == MU_BF16 ? 2 : 3;
     if (settings->method == MU_NS_STANDARD || rows == columns)
         length = 1;
     return (mu_range){first, mu_min(length, settings->steps - first)};
@@ -41,8 +49,8 @@ static mu_range segment_at(const mu_ns_settings *settings, int64_t first, int64_
 double mu_ns_cost(const mu_ns_settings *settings, int64_t rows, int64_t columns)
 {
     double side = (double)mu_min(rows, columns), length = (double)mu_max(rows, columns), cost = 0;
-    for (mu_range segment = segment_at(settings, 0, rows, columns); segment.count;
-         segment = segment_at(settings, segment.first + segment.count, rows, columns))
+    for (mu_range segment = segment_at(settings, MU_FP32, 0, rows, columns); segment.count;
+         segment = segment_at(settings, MU_FP32, segment.first + segment.count, rows, columns))
         cost += side * side * (3 * length + (double)(4 * segment.count - 3) * side);
     return cost;
 }
@@ -125,8 +133,9 @@ void mu_newton_schulz(mu_device *device, const mu_ns_settings *settings, mu_buff
     bool direct = device->is_host;
     device->ops->row_squares(device, work.squares, matrix, rows, columns);
     device->ops->normalize(device, work.x, matrix, work.squares, rows, columns, settings->eps);
-    for (mu_range segment = segment_at(settings, 0, rows, columns); segment.count;
-         segment = segment_at(settings, segment.first + segment.count, rows, columns)) {
+    for (mu_range segment = segment_at(settings, work.x.dtype, 0, rows, columns); segment.count;
+         segment =
+             segment_at(settings, work.x.dtype, segment.first + segment.count, rows, columns)) {
         gram_matrix(device, rows, columns, &work);
         collect_factors(device, settings, segment, side, &work);
         mu_matrix x = {work.x, columns, false}, q = {work.q, side, false};

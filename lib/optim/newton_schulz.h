@@ -22,9 +22,12 @@ typedef struct {
     double *squares;            /* [rows] */
 } mu_ns_workspace;
 
+/* The dtype to iterate in: 16 bits only in a 16-bit run, and only where that is faster. */
+mu_dtype mu_ns_dtype(const mu_device *device, mu_dtype run_dtype);
+
 mu_ns_workspace mu_ns_take_memory(mu_memory *memory, mu_dtype dtype, mu_block_extent extent);
 
-/* The floating-point operations for one matrix, with one triangle of each symmetric matmul. */
+/* The floating-point operations for one fp32 matrix, with one triangle of each symmetric matmul. */
 double mu_ns_cost(const mu_ns_settings *settings, int64_t rows, int64_t columns);
 
 /* What `adjust_lr` multiplies the orthogonalised form by. */

@@ -20,11 +20,11 @@ struct mu_cpu {
     mu_device device;
     mu_device_ops ops;
     int threads;
-    bool has_bf16_matmul;
-    mu_pool *pool;  /* NULL in the view that a for_each job gets, which stays on its thread */
-    int thread;     /* of such a view */
-    float *scratch; /* [threads, MU_CPU_SCRATCH] */
-    mu_cpu *root;   /* the device that a view is of, or itself */
+    bool uses_library; /* for bf16 matmuls */
+    mu_pool *pool;     /* NULL in the view that a for_each job gets, which stays on its thread */
+    int thread;        /* of such a view */
+    float *scratch;    /* [threads, MU_CPU_SCRATCH] */
+    mu_cpu *root;      /* the device that a view is of, or itself */
     atomic_bool matmul_failed;
 };
 
@@ -49,9 +49,9 @@ typedef struct {
 
 /* Each kernel file fills in its part of the table, under a name that carries the instruction set.
  */
-#define MU_CPU_PARTS(X, set) \
-    X(elementwise, set)      \
-    X(matmul, set) X(layers, set) X(rmsnorm, set) X(attention, set) X(optimizer, set)
+#define MU_CPU_MODEL_PARTS(X, set) X(matmul, set) X(layers, set) X(rmsnorm, set) X(attention, set)
+#define MU_CPU_STATE_PARTS(X, set) X(elementwise, set) X(optimizer, set)
+#define MU_CPU_PARTS(X, set) MU_CPU_MODEL_PARTS(X, set) MU_CPU_STATE_PARTS(X, set)
 #define MU_CPU_DECLARE(part, set) void mu_cpu_install_##part##_##set(mu_device_ops *ops);
 #define MU_CPU_NAME(part, set) mu_cpu_install_##part##_##set
 #define MU_CPU_EXPAND(part, set) MU_CPU_NAME(part, set)
@@ -60,6 +60,7 @@ typedef struct {
 MU_CPU_PARTS(MU_CPU_DECLARE, generic)
 MU_CPU_PARTS(MU_CPU_DECLARE, avx2)
 MU_CPU_PARTS(MU_CPU_DECLARE, avx512)
+MU_CPU_MODEL_PARTS(MU_CPU_DECLARE, avx512_bf16)
 
 /* These are the same in every instruction set. */
 void mu_cpu_install_digest(mu_device_ops *ops);

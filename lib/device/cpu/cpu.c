@@ -37,10 +37,19 @@ static bool has_avx512(void)
     return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
            __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
 }
+
+static bool has_avx512_bf16(void)
+{
+    return has_avx512() && __builtin_cpu_supports("avx512bf16");
+}
 #endif
 
 static const instruction_set instruction_sets[] = {
 #if defined(__x86_64__)
+    /* It rounds to bf16 in its own way, which must not reach the state of an fp32 run. */
+    {"avx512_bf16",
+     has_avx512_bf16,
+     {MU_CPU_MODEL_PARTS(INSTALLER, avx512_bf16) MU_CPU_STATE_PARTS(INSTALLER, avx512)}},
     {"avx512", has_avx512, {MU_CPU_PARTS(INSTALLER, avx512)}},
     {"avx2", has_avx2, {MU_CPU_PARTS(INSTALLER, avx2)}},
 #endif
@@ -118,10 +127,10 @@ static void launch_task(void *context, int64_t index, int thread)
 {
     const launch *job = context;
 #if defined(__x86_64__)
-    /* Subnormal numbers, which softmax makes in plenty, cost x86 a hundred cycles each. */
+    /* Other code in the process, such as PyTorch, may have asked to flush subnormal numbers. */
     enum { FLUSH_SUBNORMALS = 0x8040 };
     unsigned mode = _mm_getcsr();
-    _mm_setcsr(mode | FLUSH_SUBNORMALS);
+    _mm_setcsr(mode & ~(unsigned)FLUSH_SUBNORMALS);
 #endif
     job->kernel(job->arguments, mu_range_piece(job->total, job->grain, index), thread);
 #if defined(__x86_64__)
@@ -157,7 +166,7 @@ static void job_task(void *context, int64_t task, int thread)
     mu_cpu *cpu = jobs->cpu;
     mu_cpu view = {.device = cpu->device,
                    .threads = cpu->threads,
-                   .has_bf16_matmul = cpu->has_bf16_matmul,
+                   .uses_library = cpu->uses_library,
                    .thread = thread,
                    .scratch = cpu->scratch,
                    .root = cpu};
@@ -250,6 +259,11 @@ static mu_text kernels_of(const instruction_set *set)
     return mu_text_of("generic kernels on %s", system.machine);
 }
 
+static mu_text bf16_products_of(const instruction_set *set)
+{
+    return mu_text_of("%s", strcmp(set->name, "avx512_bf16") == 0 ? set->name : "");
+}
+
 mu_device *mu_cpu_open(const char *instruction_set_name, int threads, mu_error *error)
 {
     bool by_library = !instruction_set_name && allows_amx() && mu_library_uses_amx();
@@ -281,7 +295,7 @@ mu_device *mu_cpu_open(const char *instruction_set_name, int threads, mu_error *
         set->installers[i](&cpu->ops);
     mu_cpu_install_digest(&cpu->ops);
     cpu->threads = threads;
-    cpu->has_bf16_matmul = by_library;
+    cpu->uses_library = by_library;
     cpu->root = cpu;
     cpu->device = (mu_device){
         .ops = &cpu->ops,
@@ -289,7 +303,7 @@ mu_device *mu_cpu_open(const char *instruction_set_name, int threads, mu_error *
         .kind = by_library ? mu_text_of("cpu %s, %s", set->name, mu_library_kind().text)
                            : mu_text_of("cpu %s", set->name),
         .kernels = kernels_of(set),
-        .bf16_products = by_library ? mu_library_kind() : (mu_text){""},
+        .bf16_products = by_library ? mu_library_kind() : bf16_products_of(set),
         .is_host = true,
         .workers = threads,
         .logit_rows = 256,

@@ -4,6 +4,8 @@
  */
 #include "device/cpu/vector.h"
 
+#include "base/elementary.h"
+
 #include <math.h>
 
 /* Sums down the rows are cut by columns, so that each element adds its terms in row order. */
@@ -130,7 +132,7 @@ typedef struct {
 
 INLINE vector sigmoid(vector x)
 {
-    return 1 / (1 + power_of_two(larger(splat(-80), x) * (float)-M_LOG2E));
+    return 1 / (1 + power_of_two(larger(splat(-40), x) * (float)-M_LOG2E));
 }
 
 /* Both activations are x sigmoid(u), where u is x for SiLU. The slope is du / dx. */
@@ -216,7 +218,8 @@ static void cross_entropy_range(const void *arguments, mu_range rows, int thread
         }
         float *values = with.logits + row * with.stride;
         float target_logit = values[with.targets[row]];
-        vector peaks = splat(-INFINITY), sums = {0};
+        vector peaks = splat(-INFINITY);
+        row_sum sums = {0};
         EACH_VECTOR (at, n, with.width)
             peaks = larger(peaks, first_lanes(load(floats(values), at, n), n, -INFINITY));
         float peak = lane_largest(peaks);
@@ -224,13 +227,13 @@ static void cross_entropy_range(const void *arguments, mu_range rows, int thread
             vector logits = first_lanes(load(floats(values), at, n), n, -INFINITY);
             vector weights = power_of_two((logits - peak) * (float)M_LOG2E);
             store(floats(values), at, n, weights);
-            sums += weights;
+            row_sum_add(&sums, weights, splat(1));
         }
-        float sum = lane_sum(sums);
-        with.losses[row] = logf(sum) + (peak - target_logit);
+        float sum = row_sum_total(sums), log_sum = (float)mu_ln(sum);
+        with.losses[row] = log_sum + (peak - target_logit);
         if (!with.gradient.data)
             continue;
-        float of_target = values[with.targets[row]], z_slope = 2 * with.z_loss * (logf(sum) + peak);
+        float of_target = values[with.targets[row]], z_slope = 2 * with.z_loss * (log_sum + peak);
         if (z_slope != 0) {
             EACH_VECTOR (at, n, with.width)
                 store(floats(values), at, n, load(floats(values), at, n) * (1 + z_slope));

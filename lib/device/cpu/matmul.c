@@ -1,6 +1,6 @@
 /*
- * The result of a matmul is cut into tiles, and one thread computes each: with oneDNN for bf16
- * on a processor that multiplies it, and otherwise in fp32, through panels.h.
+ * The result of a matmul is cut into tiles, and one thread computes each: through panels.h, or
+ * with oneDNN for bf16 on a processor with AMX.
  */
 #include "device/cpu/library.h"
 #include "device/cpu/panels.h"
@@ -9,8 +9,10 @@ enum {
     MAX_ROWS = 576,
     ROW_ALIGNMENT = 16,
     SYMMETRIC_COLUMNS = 192,
-    SMALLEST_AREA = 2 * 64 * 64, /* that is worth cutting in two */
-    LIBRARY_THREADS = 4,         /* fixed, since the library's bits depend on a tile's shape */
+    SMALLEST_AREA = 64 * 64, /* that is worth a task of its own */
+    PACKING_A = 16,          /* packing a row of `a` takes as long as this many more columns */
+    PACKING_B = 24,          /* and a column of `b` as this many more rows */
+    LIBRARY_THREADS = 4,     /* fixed, since the library's bits depend on a tile's shape */
 };
 
 typedef struct {
@@ -54,68 +56,90 @@ static mu_matrix part_of(mu_matrix matrix, mu_range rows, mu_range columns)
     return (mu_matrix){block_of(matrix, rows, columns).corner, matrix.stride, matrix.transposed};
 }
 
-static void matmul_tile(const tiling *tiles, mu_range rows, mu_range columns, scratch *own)
+/* The library adds to fp32 sums in place. */
+static bool matmul_by_library(const mu_matmul *p, tile part, epilogue results, block sums)
 {
-    const mu_matmul *p = &tiles->call;
     mu_range terms = {0, p->k};
-    int64_t stride = p->n + p->out_padding;
-    block out = block_of((mu_matrix){p->out, stride}, rows, columns), sums = out;
-    if (p->out.dtype != MU_FP32)
-        sums = (block){.corner = floats(own->sums),
-                       .stride = MAX_COLUMNS,
-                       .rows = out.rows,
-                       .columns = out.columns};
-    mu_tile_matmul part = {.m = rows.count,
-                           .n = columns.count,
-                           .k = p->k,
-                           .a = part_of(p->a, rows, terms),
-                           .b = part_of(p->b, terms, columns),
-                           .out = {sums.corner, sums.stride},
-                           .alpha = p->alpha};
-    if (p->addend.data) {
-        block addend = block_of((mu_matrix){p->addend, stride}, rows, columns);
-        if (addend.corner.data != sums.corner.data)
-            copy_block(sums, addend);
-        part.beta = p->beta;
-    }
-    if (!tiles->by_library)
-        matmul_panels(&part, p->symmetric && rows.first == columns.first, &own->buffers);
-    else if (!mu_library_matmul(&part))
-        atomic_store(&tiles->cpu->root->matmul_failed, true);
-    if (sums.corner.data != out.corner.data)
-        copy_block(out, sums);
-    if (p->symmetric)
-        mirror((mu_matrix){p->out, stride}, rows, columns);
+    if (results.addend.corner.data && results.addend.corner.data != sums.corner.data)
+        copy_block(sums, results.addend);
+    bool ok =
+        mu_library_matmul(&(mu_tile_matmul){.m = part.rows.count,
+                                            .n = part.columns.count,
+                                            .k = p->k,
+                                            .a = part_of(p->a, part.rows, terms),
+                                            .b = part_of(p->b, terms, part.columns),
+                                            .out = {sums.corner, sums.stride},
+                                            .alpha = p->alpha,
+                                            .beta = results.addend.corner.data ? p->beta : 0});
+    if (sums.corner.data != results.out.corner.data)
+        copy_block(results.out, sums);
+    return ok;
 }
 
 /* Tiles go along each row in turn, so a thread keeps the rows that it has in other operations. */
+static tile tile_at(const tiling *tiles, int64_t index)
+{
+    const mu_matmul *p = &tiles->call;
+    int64_t across = mu_divide_up(p->n, tiles->tile_columns);
+    tile part = {mu_range_piece(p->m, tiles->tile_rows, index / across),
+                 mu_range_piece(p->n, tiles->tile_columns, index % across)};
+    if (p->symmetric)
+        part.rows = mu_range_overlap(part.rows, (mu_range){part.columns.first, p->m});
+    return part.rows.count > 0 ? part : (tile){0};
+}
+
 static void tile_task(const void *arguments, mu_range task, int thread)
 {
     const tiling *tiles = arguments;
     const mu_matmul *p = &tiles->call;
-    int64_t across = mu_divide_up(p->n, tiles->tile_columns);
-    mu_range rows = mu_range_piece(p->m, tiles->tile_rows, task.first / across);
-    mu_range columns = mu_range_piece(p->n, tiles->tile_columns, task.first % across);
+    scratch *own = (scratch *)(tiles->cpu->scratch + (int64_t)thread * MU_CPU_SCRATCH);
+    tile part = tile_at(tiles, task.first);
+    if (part.rows.count == 0)
+        return;
+    mu_matrix out = {p->out, p->n + p->out_padding};
+    mu_matrix addend = {p->beta != 0 ? p->addend : (mu_buffer){0}, out.stride};
+    epilogue results = {.out = block_of(out, part.rows, part.columns),
+                        .addend = block_of(addend, part.rows, part.columns),
+                        .alpha = p->alpha,
+                        .beta = p->beta};
+    block sums = results.out;
+    if (p->out.dtype != MU_FP32) {
+        sums.corner = floats(own->sums);
+        sums.stride = tiles->tile_columns;
+    }
+    if (!tiles->by_library)
+        matmul_panels(p, part, tile_at(tiles, task.first + 1), results, sums, &own->buffers);
+    else if (!matmul_by_library(p, part, results, sums))
+        atomic_store(&tiles->cpu->root->matmul_failed, true);
     if (p->symmetric)
-        rows = mu_range_overlap(rows, (mu_range){columns.first, p->m});
-    if (rows.count > 0)
-        matmul_tile(tiles, rows, columns,
-                    (scratch *)(tiles->cpu->scratch + (int64_t)thread * MU_CPU_SCRATCH));
+        mirror(out, part.rows, part.columns);
 }
 
-/* As few tiles as give `threads` threads equal work, since each packs its own part of `b`. */
+/* What the busiest thread does, counted in elements of the result. */
+static int64_t longest_share(const mu_matmul *p, int64_t rows, int64_t columns, int64_t threads)
+{
+    int64_t count = mu_divide_up(p->m, rows) * mu_divide_up(p->n, columns);
+    return mu_divide_up(count, threads) * (rows + PACKING_B) * (columns + PACKING_A);
+}
+
+/* Of the cuts into a few tiles more than the fewest, takes the one that should end soonest. */
 static void cut_tiles(tiling *tiles, int64_t threads)
 {
     const mu_matmul *p = &tiles->call;
     int64_t down = mu_divide_up(p->m, MAX_ROWS), across = mu_divide_up(p->n, MAX_COLUMNS);
-    for (;;) {
-        int64_t count = down * across;
-        if (count % threads == 0 || count >= 8 * threads || p->m * p->n / count < SMALLEST_AREA)
-            break;
-        *(p->m / down >= p->n / across ? &down : &across) += 1;
+    int64_t best = INT64_MAX;
+    for (int64_t i = 0; i < threads; i++) {
+        for (int64_t j = 0; j <= threads / (i + 1); j++) {
+            int64_t rows = mu_round_up(mu_divide_up(p->m, down + i), ROW_ALIGNMENT);
+            int64_t columns = mu_round_up(mu_divide_up(p->n, across + j), PANEL);
+            int64_t share = longest_share(p, rows, columns, threads);
+            if (share < best && (best == INT64_MAX || rows * columns >= SMALLEST_AREA)) {
+                best = share;
+                tiles->tile_rows = rows;
+                tiles->tile_columns = columns;
+            }
+        }
     }
-    tiles->tile_rows = mu_round_up(mu_divide_up(p->m, down), ROW_ALIGNMENT);
-    tiles->tile_columns = mu_round_up(mu_divide_up(p->n, across), PANEL);
 }
 
 static void matmul(mu_device *device, const mu_matmul *call)
@@ -123,7 +147,7 @@ static void matmul(mu_device *device, const mu_matmul *call)
     mu_cpu *cpu = (mu_cpu *)device;
     tiling tiles = {.call = *call,
                     .cpu = cpu,
-                    .by_library = cpu->has_bf16_matmul && call->a.buffer.dtype == MU_BF16,
+                    .by_library = cpu->uses_library && call->a.buffer.dtype == MU_BF16,
                     .tile_rows = MAX_ROWS,
                     .tile_columns = SYMMETRIC_COLUMNS};
     int threads = cpu->pool ? cpu->threads : 1;

@@ -20,22 +20,33 @@ typedef union {
     half_vector half[2];
 } split_vector;
 
+INLINE void add_squares(doubles sums[2], vector values)
+{
+    split_vector split = {values};
+    for (int half = 0; half < 2; half++) {
+        doubles value = __builtin_convertvector(split.half[half], doubles);
+        sums[half] += value * value;
+    }
+}
+
 static void row_squares_range(const void *arguments, mu_range rows, int thread)
 {
     squares_arguments with = *(const squares_arguments *)arguments;
     for (int64_t row = rows.first; row < rows.first + rows.count; row++) {
-        doubles sums[2] = {0};
+        doubles sums[SUM_VECTORS][2] = {0};
         mu_buffer values = floats((float *)with.values.data + row * with.width);
-        EACH_VECTOR (at, n, with.width) {
-            split_vector loaded = {load(values, at, n)};
-            for (int half = 0; half < 2; half++) {
-                doubles value = __builtin_convertvector(loaded.half[half], doubles);
-                sums[half] += value * value;
+        for (int64_t first = 0; first < with.width; first += SUM_LANES) {
+            UNROLLED
+            for (int64_t i = 0; i < SUM_VECTORS; i++) {
+                int64_t at = first + i * LANES;
+                if (at < with.width)
+                    add_squares(sums[i], load(values, at, mu_min(LANES, with.width - at)));
             }
         }
-        double sum = 0;
-        for (int lane = 0; lane < LANES / 2; lane++)
-            sum += sums[0][lane] + sums[1][lane];
+        double parts[SUM_LANES], sum = 0;
+        memcpy(parts, sums, sizeof parts);
+        for (int i = 0; i < SUM_LANES / 2; i++)
+            sum += parts[i] + parts[i + SUM_LANES / 2];
         with.squares[row] = sum;
     }
 }
@@ -53,13 +64,8 @@ static void column_squares_range(const void *arguments, mu_range columns, int th
     mu_buffer values = floats((float *)with.values.data + columns.first);
     EACH_VECTOR (at, n, columns.count) {
         doubles sums[2] = {0};
-        for (int64_t row = 0; row < with.rows; row++) {
-            split_vector loaded = {load(values, row * with.width + at, n)};
-            for (int half = 0; half < 2; half++) {
-                doubles value = __builtin_convertvector(loaded.half[half], doubles);
-                sums[half] += value * value;
-            }
-        }
+        for (int64_t row = 0; row < with.rows; row++)
+            add_squares(sums, load(values, row * with.width + at, n));
         memcpy(with.squares + columns.first + at, sums, (size_t)n * sizeof(double));
     }
 }
@@ -94,7 +100,7 @@ static void momentum_range(const void *arguments, mu_range range, int thread)
     vector beta = splat(with.step.beta);
     EACH_VECTOR (at, n, range.count) {
         vector fresh = load(gradient, at, n) * with.step.gradient_scale * with.step.rest;
-        vector mean = fused(beta, load(state, at, n), fresh);
+        vector mean = flush_subnormal(fused(beta, load(state, at, n), fresh));
         store(state, at, n, mean);
         store(gradient, at, n, with.step.nesterov ? fused(beta, mean, fresh) : mean);
     }
@@ -195,8 +201,8 @@ static void adamw_range(const void *arguments, mu_range range, int thread)
                               step.rest2 * gradient * gradient);
         vector direction = mean / (square_root(square * step.correction) + step.eps);
         vector weights = load(floats(with.weights), at, n);
-        store(floats(with.exp_avg), at, n, mean);
-        store(floats(with.exp_avg_sq), at, n, square);
+        store(floats(with.exp_avg), at, n, flush_subnormal(mean));
+        store(floats(with.exp_avg_sq), at, n, flush_subnormal(square));
         store(floats(with.weights), at, n, descended(weights, direction, descent));
     }
 }

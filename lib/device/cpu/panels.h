@@ -1,36 +1,40 @@
 /*
- * One thread's matmul in fp32, after Goto and van de Geijn.
+ * One thread's part of a matmul, after Goto and van de Geijn.
  *
- * Up to DEPTH terms of `b` are packed into narrow panels, which stay in the second-level cache. The
- * micro-kernel multiplies a strip of a few rows of `a` by one panel, with its sums in registers.
- * Meanwhile it prefetches the result, the next rows of `a` and the next terms of `b`, since in
- * training they are rarely in a near cache. They come a line at a time, because a burst of
+ * A slice of up to DEPTH words of `b` is packed into narrow panels, which stay in the second-level
+ * cache. The micro-kernel multiplies a strip of a few rows of `a` by one panel, with its sums in
+ * registers. Meanwhile it prefetches the result, the next rows of `a` and the next slice of `b`,
+ * since in training they are rarely in a near cache. They come a line at a time, because a burst of
  * prefetches would stall the sums. docs/performance.md compares this with the matrix libraries.
  *
- * An element adds its terms in order, in blocks that depend on `k` alone. So its bits do not depend
- * on how the result is cut into tiles.
+ * An element adds its terms in order, in slices that depend on `k` alone. So its bits depend
+ * neither on how the result is cut into tiles nor on the width of a vector.
  */
 #pragma once
 
-#include "device/cpu/block.h"
+#include "device/cpu/terms.h"
 
 enum {
     STRIP = 6,
     PANEL_VECTORS = LANES == 16 ? 4 : 2, /* STRIP times this many sums fit the registers */
     PANEL = PANEL_VECTORS * LANES,
-    BAND = 48, /* rows of `a` that are widened or transposed together: whole strips and vectors */
+    BAND = 48, /* rows of `a` that are packed together: whole strips and vectors */
     DEPTH = 256,
-    UNROLL = LANES == 16 ? 4 : 16, /* terms from one fetch to the next */
+    DEPTH_ALIGNMENT = 16,
+    UNROLL = LANES == 16 ? 4 : 16, /* words from one fetch to the next */
     MAX_COLUMNS = LANES == 16 ? 384 : 320,
     CACHE_LINE = 64,
-    LINE_FLOATS = CACHE_LINE / sizeof(float),
-    PANEL_LINES = (PANEL + LINE_FLOATS - 1) / LINE_FLOATS,
-    BAND_PITCH = DEPTH + LINE_FLOATS, /* spreads the rows over the cache's sets */
+    BAND_PITCH = DEPTH + CACHE_LINE / sizeof(float), /* spreads the rows over the cache's sets */
 };
 
 typedef struct {
     float band[BAND * BAND_PITCH], panels[DEPTH * MAX_COLUMNS];
 } pack_buffers;
+
+/* A part of the result. It has at most MAX_COLUMNS columns. */
+typedef struct {
+    mu_range rows, columns;
+} tile;
 
 /* What is left of a block that is being fetched. */
 typedef struct {
@@ -38,13 +42,13 @@ typedef struct {
     int64_t rows, row_bytes, stride_bytes, at;
 } lookahead;
 
-static lookahead look_ahead(mu_matrix matrix, mu_range rows, mu_range columns)
+static lookahead look_ahead(block next)
 {
-    block next = block_of(matrix, rows, columns);
     int64_t size = mu_dtype_size(next.corner.dtype);
-    return (lookahead){.row = next.corner.data,
+    int64_t skew = (int64_t)((uintptr_t)next.corner.data % CACHE_LINE);
+    return (lookahead){.row = (const char *)next.corner.data - skew,
                        .rows = next.columns > 0 ? next.rows : 0,
-                       .row_bytes = next.columns * size,
+                       .row_bytes = next.columns * size + skew,
                        .stride_bytes = next.stride * size};
 }
 
@@ -61,165 +65,236 @@ INLINE void fetch_line(lookahead *next)
     }
 }
 
-/* Some rows of one panel, from a block of at most PANEL columns. */
-INLINE void copy_to_panel(float *panel, block from)
+/* Leaves panels of [depth, PANEL] words. */
+static void pack_panels(float *panels, mu_matrix b, mu_range terms, mu_range columns, int64_t depth)
 {
-    for (int64_t row = 0; row < from.rows; row++) {
-        prefetch(from.corner, (row + from.rows) * from.stride);
-        EACH_VECTOR (at, n, from.columns)
-            store_whole(floats(panel), row * PANEL + at,
-                        load(from.corner, row * from.stride + at, n));
+    for (int64_t left = 0; left < columns.count; left += PANEL) {
+        mu_range some = {columns.first + left, mu_min(PANEL, columns.count - left)};
+        pack((packed_block){.words = panels + left * depth,
+                            .stride = PANEL,
+                            .rows = b.transposed ? PANEL : depth,
+                            .columns = b.transposed ? depth : PANEL,
+                            .transposed = b.transposed},
+             block_of(b, terms, some), b.transposed ? ALONG_ROWS : DOWN_COLUMNS);
     }
 }
 
-/* Leaves panels of [terms, PANEL]. Beyond the last column, they hold what was there. */
-OUT_OF_LINE void pack_panels(float *panels, mu_matrix b, mu_range terms, int64_t width)
+/* Rows of `depth` words each, which begin `pitch` bytes apart. */
+typedef struct {
+    const char *first;
+    int64_t pitch, depth;
+} word_rows;
+
+/* A band of `a`. It is packed into `buffer`, unless it has that form already. */
+static word_rows pack_band(float *buffer, mu_matrix a, mu_range rows, mu_range terms, int64_t depth)
 {
-    /* Memory is read a few whole rows at a time. */
-    int64_t step = b.transposed ? terms.count : 8;
-    for (int64_t top = 0; top < terms.count; top += step) {
-        mu_range some = {terms.first + top, mu_min(step, terms.count - top)};
-        for (int64_t left = 0; left < width; left += PANEL) {
-            block from = block_of(b, some, (mu_range){left, mu_min(PANEL, width - left)});
-            float *to = panels + left * terms.count + top * PANEL;
-            if (b.transposed)
-                transpose_block((block){.corner = floats(to), .stride = PANEL}, from);
-            else
-                copy_to_panel(to, from);
-        }
-    }
+    block from = block_of(a, rows, terms);
+    int64_t size = mu_dtype_size(a.buffer.dtype), height = mu_round_up(rows.count, LANES);
+    if (!a.transposed && terms.count * size == depth * (int64_t)sizeof(word))
+        return (word_rows){from.corner.data, from.stride * size, depth};
+    pack((packed_block){.words = buffer,
+                        .stride = BAND_PITCH,
+                        .rows = a.transposed ? depth : height,
+                        .columns = a.transposed ? height : depth,
+                        .transposed = a.transposed},
+         from, a.transposed ? DOWN_COLUMNS : ALONG_ROWS);
+    return (word_rows){(const char *)buffer, BAND_PITCH * sizeof(word), depth};
 }
 
-/* A band of `a` as rows of floats. It is packed into `buffer`, unless it has that form already. */
-static block pack_band(float *buffer, mu_matrix a, mu_range rows, mu_range terms)
+/* out = alpha sums + beta addend, where the addend may be absent. */
+typedef struct {
+    block out, addend;
+    float alpha, beta;
+} epilogue;
+
+INLINE epilogue epilogue_within(epilogue whole, mu_range rows, mu_range columns)
 {
-    block from = block_of(a, rows, terms),
-          to = {floats(buffer), BAND_PITCH, rows.count, terms.count};
-    if (a.transposed)
-        transpose_block(to, from);
-    else if (a.buffer.dtype != MU_FP32)
-        copy_block(to, from);
-    else
-        return from;
-    return to;
+    whole.out = block_within(whole.out, rows, columns);
+    whole.addend = block_within(whole.addend, rows, columns);
+    return whole;
 }
 
-INLINE void add_term(vector sums[STRIP][PANEL_VECTORS], const float *rows[STRIP],
-                     const vector *panel, int64_t vectors, int64_t term)
+#define EACH_SUM(i, j, vectors) \
+    UNROLLED for (int64_t i = 0; i < STRIP; i++) UNROLLED for (int64_t j = 0; j < (vectors); j++)
+
+INLINE void prefetch_row(block of, int64_t row)
 {
+    const char *first = mu_buffer_at(of.corner, row * of.stride).data;
+    for (int64_t at = 0; at < PANEL * mu_dtype_size(of.corner.dtype); at += CACHE_LINE)
+        __builtin_prefetch(first + at);
+}
+
+/* sums = strip panel. A strip of fewer than STRIP `rows` repeats its last. */
+INLINE void micro_kernel(vector sums[STRIP][PANEL_VECTORS], bool paired, word_rows strip,
+                         int64_t rows, const vector *panel, int64_t vectors, const epilogue *then,
+                         lookahead *next)
+{
+    const word *row[STRIP];
     UNROLLED
-    for (int i = 0; i < STRIP; i++) {
-        UNROLLED
-        for (int64_t j = 0; j < vectors; j++)
-            sums[i][j] = fused(splat(rows[i][term]), panel[term * PANEL_VECTORS + j], sums[i][j]);
-    }
-}
-
-/* out = alpha strip panel + beta out, where `out` is at most STRIP rows of `vectors` vectors. */
-INLINE void micro_kernel(block out, float alpha, float beta, block strip, const vector *panel,
-                         int64_t vectors, lookahead *next)
-{
-    const float *rows[STRIP];
-    vector sums[STRIP][PANEL_VECTORS];
-    UNROLLED
-    for (int i = 0; i < STRIP; i++) {
-        int64_t row = mu_min(i, out.rows - 1); /* a short strip repeats its last */
-        rows[i] = (const float *)strip.corner.data + row * strip.stride;
-        UNROLLED
-        for (int64_t j = 0; j < PANEL_VECTORS; j++)
-            sums[i][j] = splat(0);
-    }
-    int64_t term = 0;
-    for (int64_t fetch = 0; term + UNROLL <= strip.columns; fetch++, term += UNROLL) {
-        if (fetch < (int64_t)STRIP * PANEL_LINES)
-            prefetch(out.corner,
-                     fetch / PANEL_LINES * out.stride + fetch % PANEL_LINES * LINE_FLOATS);
+    for (int i = 0; i < STRIP; i++)
+        row[i] = (const word *)(strip.first + mu_min(i, rows - 1) * strip.pitch);
+    EACH_SUM (i, j, vectors)
+        sums[i][j] = splat(0);
+    for (int64_t at = 0; at < strip.depth; at += UNROLL) {
+        if (at < STRIP * UNROLL)
+            prefetch_row(then->out, at / UNROLL);
+        else if (at < 2 * STRIP * UNROLL && then->addend.corner.data)
+            prefetch_row(then->addend, at / UNROLL - STRIP);
         fetch_line(next);
         UNROLLED
-        for (int i = 0; i < UNROLL; i++)
-            add_term(sums, rows, panel, vectors, term + i);
-    }
-    for (int64_t i = 0; i < (strip.columns & (UNROLL - 1)); i++)
-        add_term(sums, rows, panel, vectors, term + i);
-    UNROLLED
-    for (int i = 0; i < STRIP; i++) {
-        UNROLLED
-        for (int64_t j = 0; j < vectors; j++) {
-            int64_t at = i * out.stride + j * LANES, n = mu_min(LANES, out.columns - j * LANES);
-            if (i >= out.rows || n <= 0)
-                continue;
-            vector result = alpha * sums[i][j];
-            if (beta != 0)
-                result = fused(splat(beta), load(out.corner, at, n), result);
-            store(out.corner, at, n, result);
+        for (int64_t step = 0; step < UNROLL; step++) {
+            EACH_SUM (i, j, vectors)
+                sums[i][j] = multiply_add(paired, splat_word(row[i] + at + step),
+                                          panel[(at + step) * PANEL_VECTORS + j], sums[i][j]);
         }
     }
 }
 
-/* The usual case, compiled apart for speed: a whole strip, whole panels, no leftover terms. */
-OUT_OF_LINE void micro_kernel_whole(block out, float alpha, float beta, block strip,
-                                    const vector *panels, lookahead *next)
+INLINE void add_addend(vector sums[STRIP][PANEL_VECTORS], block addend, float beta)
+{
+    EACH_SUM (i, j, PANEL_VECTORS)
+        sums[i][j] = fused(splat(beta), load_whole(addend.corner, i * addend.stride + j * LANES),
+                           sums[i][j]);
+}
+
+INLINE void store_sums(block out, vector sums[STRIP][PANEL_VECTORS])
+{
+    EACH_SUM (i, j, PANEL_VECTORS)
+        store_whole(out.corner, i * out.stride + j * LANES, sums[i][j]);
+}
+
+/* The usual case, whose sums never leave the registers: a whole strip, and whole panels. */
+INLINE void whole_panels(bool paired, const epilogue *results, word_rows strip,
+                         const vector *panels, lookahead *next)
 {
     lookahead ahead = *next;
-    strip.columns &= -UNROLL; /* as it is already; this spares the loop for the last terms */
-    for (int64_t left = 0; left < out.columns; left += PANEL)
-        micro_kernel((block){.corner = floats((float *)out.corner.data + left),
-                             .stride = out.stride,
-                             .rows = STRIP,
-                             .columns = PANEL},
-                     alpha, beta, strip, panels + left / LANES * strip.columns, PANEL_VECTORS,
-                     &ahead);
+    for (int64_t left = 0; left < results->out.columns; left += PANEL) {
+        epilogue then = epilogue_within(*results, (mu_range){0, STRIP}, (mu_range){left, PANEL});
+        vector sums[STRIP][PANEL_VECTORS];
+        micro_kernel(sums, paired, strip, STRIP, panels + left / LANES * strip.depth, PANEL_VECTORS,
+                     &then, &ahead);
+        if (then.alpha != 1) {
+            EACH_SUM (i, j, PANEL_VECTORS)
+                sums[i][j] *= then.alpha;
+        }
+        if (then.addend.corner.data)
+            FOR_DTYPE(then.addend.corner.dtype, add_addend(sums, then.addend, then.beta));
+        FOR_DTYPE(then.out.corner.dtype, store_sums(then.out, sums));
+    }
     *next = ahead;
 }
 
-/* A narrow result, as of a LoRA factor, does not pay for a whole panel. */
-OUT_OF_LINE void micro_kernel_edge(block out, float alpha, float beta, block strip,
-                                   const vector *panel, lookahead *next)
+OUT_OF_LINE void whole_panels_of_floats(const epilogue *results, word_rows strip,
+                                        const vector *panels, lookahead *next)
 {
-    out.corner.dtype = MU_FP32; /* as it is already; this spares the code for other dtypes */
-    if (out.columns <= LANES)
-        micro_kernel(out, alpha, beta, strip, panel, 1, next);
-    else if (PANEL_VECTORS > 2 && out.columns <= PANEL / 2)
-        micro_kernel(out, alpha, beta, strip, panel, PANEL_VECTORS / 2, next);
-    else
-        micro_kernel(out, alpha, beta, strip, panel, PANEL_VECTORS, next);
+    whole_panels(false, results, strip, panels, next);
 }
 
-/* Of row i, only the first `diagonal` + i + 1 columns are needed. */
-static void matmul_band(block out, float alpha, float beta, block band, const float *panels,
-                        int64_t diagonal, lookahead next_a, lookahead *next_b)
+OUT_OF_LINE void whole_panels_of_pairs(const epilogue *results, word_rows strip,
+                                       const vector *panels, lookahead *next)
 {
-    for (int64_t top = 0; top < out.rows; top += STRIP) {
-        lookahead *next = next_a.rows > 0 ? &next_a : next_b;
-        mu_range rows = {top, mu_min(STRIP, out.rows - top)};
-        block strip = block_within(band, rows, (mu_range){0, band.columns});
-        int64_t width = mu_min(out.columns, mu_round_up(diagonal + top + STRIP, PANEL));
-        bool usual = rows.count == STRIP && band.columns % UNROLL == 0;
-        mu_range whole = {0, usual ? width / PANEL * PANEL : 0};
-        micro_kernel_whole(block_within(out, rows, whole), alpha, beta, strip,
-                           (const vector *)panels, next);
-        for (int64_t left = whole.count; left < width; left += PANEL)
-            micro_kernel_edge(
-                block_within(out, rows, (mu_range){left, mu_min(PANEL, width - left)}), alpha, beta,
-                strip, (const vector *)(panels + left * band.columns), next);
+    whole_panels(true, results, strip, panels, next);
+}
+
+INLINE void part_of_panel(vector kept[STRIP][PANEL_VECTORS], bool paired, word_rows strip,
+                          const vector *panel, int64_t vectors, const epilogue *then,
+                          lookahead *next)
+{
+    vector sums[STRIP][PANEL_VECTORS];
+    if (paired)
+        micro_kernel(sums, true, strip, then->out.rows, panel, vectors, then, next);
+    else
+        micro_kernel(sums, false, strip, then->out.rows, panel, vectors, then, next);
+    EACH_SUM (i, j, vectors)
+        kept[i][j] = sums[i][j];
+}
+
+/* At the result's edges. A narrow result, as of a LoRA factor, does not pay for a whole panel. */
+OUT_OF_LINE void edge_panel(mu_dtype dtype, epilogue then, word_rows strip, const vector *panel,
+                            lookahead *next)
+{
+    vector sums[STRIP][PANEL_VECTORS];
+    block out = then.out, addend = then.addend;
+    if (out.columns <= LANES)
+        part_of_panel(sums, is_paired(dtype), strip, panel, 1, &then, next);
+    else if (PANEL_VECTORS > 2 && out.columns <= PANEL / 2)
+        part_of_panel(sums, is_paired(dtype), strip, panel, PANEL_VECTORS / 2, &then, next);
+    else
+        part_of_panel(sums, is_paired(dtype), strip, panel, PANEL_VECTORS, &then, next);
+    for (int64_t i = 0; i < out.rows; i++) {
+        EACH_VECTOR (at, n, out.columns) {
+            vector result = then.alpha * sums[i][at / LANES];
+            if (addend.corner.data)
+                result =
+                    fused(splat(then.beta), load(addend.corner, i * addend.stride + at, n), result);
+            store(out.corner, i * out.stride + at, n, result);
+        }
     }
 }
 
-/* `n` is at most MAX_COLUMNS. With `lower`, what lies above the diagonal may be left out. */
-static void matmul_panels(const mu_tile_matmul *p, bool lower, pack_buffers *buffers)
+/* Of row i, only the first `diagonal` + i + 1 columns are needed. */
+static void matmul_band(mu_dtype dtype, epilogue results, word_rows band, const float *panels,
+                        int64_t diagonal, lookahead next_a, lookahead *next_b)
 {
-    int64_t depth = mu_round_up(mu_divide_up(p->k, mu_divide_up(p->k, DEPTH)), LINE_FLOATS);
-    mu_range columns = {0, p->n};
-    for (int64_t slice = 0; slice * depth < p->k; slice++) {
-        mu_range terms = mu_range_piece(p->k, depth, slice);
-        pack_panels(buffers->panels, p->b, terms, p->n);
-        lookahead next_b = look_ahead(p->b, mu_range_piece(p->k, depth, slice + 1), columns);
-        for (int64_t index = 0; index * BAND < p->m; index++) {
-            mu_range rows = mu_range_piece(p->m, BAND, index);
-            matmul_band(block_of(p->out, rows, columns), p->alpha, slice ? 1 : p->beta,
-                        pack_band(buffers->band, p->a, rows, terms), buffers->panels,
-                        lower ? rows.first : p->n,
-                        look_ahead(p->a, mu_range_piece(p->m, BAND, index + 1), terms), &next_b);
+    for (int64_t top = 0; top < results.out.rows; top += STRIP) {
+        lookahead *next = next_a.rows > 0 ? &next_a : next_b;
+        mu_range rows = {top, mu_min(STRIP, results.out.rows - top)};
+        word_rows strip = {band.first + top * band.pitch, band.pitch, band.depth};
+        int64_t width = mu_min(results.out.columns, mu_round_up(diagonal + top + STRIP, PANEL));
+        mu_range whole = {0, rows.count == STRIP ? width / PANEL * PANEL : 0};
+        epilogue usual = epilogue_within(results, rows, whole);
+        (is_paired(dtype) ? whole_panels_of_pairs
+                          : whole_panels_of_floats)(&usual, strip, (const vector *)panels, next);
+        for (int64_t left = whole.count; left < width; left += PANEL)
+            edge_panel(
+                dtype,
+                epilogue_within(results, rows, (mu_range){left, mu_min(PANEL, width - left)}),
+                strip, (const vector *)(panels + left * band.depth), next);
+    }
+}
+
+/* The terms of each slice but the last. */
+static int64_t slice_terms(const mu_matmul *p)
+{
+    int64_t per_word = is_paired(p->a.buffer.dtype) ? 2 : 1, total = mu_divide_up(p->k, per_word);
+    return per_word * mu_round_up(mu_divide_up(total, mu_divide_up(total, DEPTH)), DEPTH_ALIGNMENT);
+}
+
+static mu_range band_of(tile part, int64_t index)
+{
+    mu_range rows = mu_range_piece(part.rows.count, BAND, index);
+    return (mu_range){part.rows.first + rows.first, rows.count};
+}
+
+/*
+ * Computes a tile, and fetches the start of the `following` one, which may be empty. Between slices
+ * the result is in `sums`, which is fp32. What lies above a symmetric result's diagonal may be left
+ * out.
+ */
+static void matmul_panels(const mu_matmul *p, tile part, tile following, epilogue results,
+                          block sums, pack_buffers *buffers)
+{
+    int64_t step = slice_terms(p), slices = mu_divide_up(p->k, step);
+    int64_t bands = mu_divide_up(part.rows.count, BAND);
+    for (int64_t slice = 0; slice < slices; slice++) {
+        mu_range terms = mu_range_piece(p->k, step, slice);
+        mu_range next_terms = mu_range_piece(p->k, step, (slice + 1) % slices);
+        tile next = slice + 1 < slices ? part : following;
+        int64_t depth = mu_round_up(words_for(p->a.buffer.dtype, terms.count), DEPTH_ALIGNMENT);
+        epilogue then = {.out = slice + 1 < slices ? sums : results.out,
+                         .addend = slice > 0 ? sums : results.addend,
+                         .alpha = results.alpha,
+                         .beta = slice > 0 ? 1 : results.beta};
+        pack_panels(buffers->panels, p->b, terms, part.columns, depth);
+        lookahead next_b = look_ahead(block_of(p->b, next_terms, next.columns));
+        for (int64_t band = 0; band < bands; band++) {
+            mu_range rows = band_of(part, band), within = {band * BAND, rows.count};
+            block next_a = band + 1 < bands ? block_of(p->a, band_of(part, band + 1), terms)
+                                            : block_of(p->a, band_of(next, 0), next_terms);
+            matmul_band(
+                p->a.buffer.dtype, epilogue_within(then, within, (mu_range){0, part.columns.count}),
+                pack_band(buffers->band, p->a, rows, terms, depth), buffers->panels,
+                p->symmetric ? rows.first - part.columns.first : p->n, look_ahead(next_a), &next_b);
         }
     }
 }

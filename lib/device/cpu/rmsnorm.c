@@ -14,9 +14,9 @@ typedef struct {
     float *block_sums; /* [blocks, width] */
 } rmsnorm_arguments;
 
-INLINE float inverse_rms(vector squares, mu_rmsnorm_shape shape)
+INLINE float inverse_rms(row_sum squares, mu_rmsnorm_shape shape)
 {
-    return 1 / sqrtf(lane_sum(squares) / (float)shape.width + shape.eps);
+    return 1 / sqrtf(row_sum_total(squares) / (float)shape.width + shape.eps);
 }
 
 INLINE vector gain(const rmsnorm_arguments *with, int64_t at, int64_t n)
@@ -31,10 +31,10 @@ static void rmsnorm_range(const void *arguments, mu_range rows, int thread)
     for (int64_t row = rows.first; row < rows.first + rows.count; row++) {
         for (int64_t segment = 0; segment < shape.segments; segment++) {
             int64_t start = row * shape.stride + segment * shape.width;
-            vector squares = {0};
+            row_sum squares = {0};
             EACH_VECTOR (at, n, shape.width) {
                 vector x = load(with.in, start + at, n);
-                squares = fused(x, x, squares);
+                row_sum_add(&squares, x, x);
             }
             float scale = inverse_rms(squares, shape);
             EACH_VECTOR (at, n, shape.width)
@@ -56,14 +56,14 @@ static void rmsnorm(mu_device *device, mu_buffer out, mu_buffer in, mu_buffer we
 INLINE void backward_vector(const rmsnorm_arguments *with, int64_t start, mu_buffer weight_gradient)
 {
     int64_t width = with->shape.width;
-    vector squares = {0}, products = {0};
+    row_sum squares = {0}, products = {0};
     EACH_VECTOR (at, n, width) {
         vector x = load(with->in, start + at, n);
-        squares = fused(x, x, squares);
-        products = fused(load(with->out, start + at, n) * gain(with, at, n), x, products);
+        row_sum_add(&squares, x, x);
+        row_sum_add(&products, load(with->out, start + at, n) * gain(with, at, n), x);
     }
     float scale = inverse_rms(squares, with->shape);
-    float pull = -scale * scale * lane_sum(products) / (float)width;
+    float pull = -scale * scale * row_sum_total(products) / (float)width;
     EACH_VECTOR (at, n, width) {
         vector unit = load(with->in, start + at, n) * scale;
         vector dy = load(with->out, start + at, n);

@@ -4,6 +4,10 @@
  * A row's tail goes through the same vector code as its body, padded with zeros, so an element
  * rounds alike wherever a shard begins. For the same reason the compiler may not fuse operations
  * on its own (-ffp-contract=off): `fused` says where.
+ *
+ * No result depends on the width, so every instruction set that has a fused multiply-add gives the
+ * same bits. Subnormal numbers are kept, since x86 and arm64 would flush different results to zero.
+ * They cost some processors a hundred cycles each, so the kernels avoid making them in plenty.
  */
 #pragma once
 
@@ -37,6 +41,21 @@ typedef uint16_t halves __attribute__((vector_size(2 * LANES)));
 /* Steps `at` through [0, count) by vectors; `n` is the number of lanes in use. */
 #define EACH_VECTOR(at, n, count) \
     for (int64_t at = 0, n; ((n) = mu_min((count) - (at), LANES)) > 0; (at) += LANES)
+
+/* Compiles a statement once for each dtype, with `dtype` as a constant, and runs the right one. */
+#define FOR_DTYPE(dtype, statement)      \
+    do {                                 \
+        if ((dtype) == MU_FP32) {        \
+            (dtype) = MU_FP32;           \
+            statement;                   \
+        } else if ((dtype) == MU_BF16) { \
+            (dtype) = MU_BF16;           \
+            statement;                   \
+        } else {                         \
+            (dtype) = MU_FP16;           \
+            statement;                   \
+        }                                \
+    } while (0)
 
 INLINE vector splat(float value)
 {
@@ -105,8 +124,36 @@ INLINE vector first_lanes(vector value, int64_t n, float other)
     return n == LANES ? value : choose(lane_numbers() < (float)n, value, splat(other));
 }
 
-INLINE float lane_sum(vector value)
+/*
+ * A sum along a row is kept in SUM_LANES interleaved parts, whatever the width of a vector. The
+ * vectors that hold them take turns: the next to be added to is always the first.
+ */
+enum { SUM_LANES = 16, SUM_VECTORS = SUM_LANES / LANES };
+
+typedef struct {
+    vector parts[SUM_VECTORS];
+} row_sum;
+
+/* Adds a b, the products of the row's next vector. */
+INLINE void row_sum_add(row_sum *sum, vector a, vector b)
 {
+    vector added = fused(a, b, sum->parts[0]);
+    UNROLLED
+    for (int i = 0; i + 1 < SUM_VECTORS; i++)
+        sum->parts[i] = sum->parts[i + 1];
+    sum->parts[SUM_VECTORS - 1] = added;
+}
+
+/* Adds the parts that lie half of them apart, again and again. Whose turn it is does not matter. */
+INLINE float row_sum_total(row_sum sum)
+{
+    UNROLLED
+    for (int half = SUM_VECTORS / 2; half > 0; half /= 2) {
+        UNROLLED
+        for (int i = 0; i < half; i++)
+            sum.parts[i] += sum.parts[i + half];
+    }
+    vector value = sum.parts[0];
     UNROLLED
     for (int lanes = LANES; lanes > 1; lanes /= 2)
         value = __builtin_shufflevector(value, value, ZIP_LOW) +
@@ -139,21 +186,31 @@ INLINE void transpose(vector rows[LANES])
     }
 }
 
-/* 2^x for x up to 127, within two units in the last place. 0 from -127 down; NaN stays NaN. */
+/*
+ * 2^x for x up to 127, within two units in the last place. NaN stays NaN. From -63 down it is 0, so
+ * that its products with gradients are not subnormal. The series is 2^64 times too large for that:
+ * the other factor's exponent then runs out by itself.
+ */
 INLINE vector power_of_two(vector x)
 {
-    const float rounder = 0x1.8p23f + 127; /* adding it leaves round(x) + 127 in the low bits */
-    x = larger(splat(-127), x);
+    const float rounder = 0x1.8p23f + 63; /* adding it leaves round(x) + 63 in the low bits */
+    x = larger(splat(-63), x);
     vector rounded = x + rounder;
     vector fraction = x - (rounded - rounder);
-    vector series = splat(1.5403530e-4f); /* (ln 2)^n / n! */
-    series = fused(series, fraction, splat(1.3333558e-3f));
-    series = fused(series, fraction, splat(9.6181291e-3f));
-    series = fused(series, fraction, splat(5.5504109e-2f));
-    series = fused(series, fraction, splat(2.4022651e-1f));
-    series = fused(series, fraction, splat(6.9314718e-1f));
-    series = fused(series, fraction, splat(1));
+    vector series = splat(0x1p64f * 1.5403530e-4f); /* (ln 2)^n / n! */
+    series = fused(series, fraction, splat(0x1p64f * 1.3333558e-3f));
+    series = fused(series, fraction, splat(0x1p64f * 9.6181291e-3f));
+    series = fused(series, fraction, splat(0x1p64f * 5.5504109e-2f));
+    series = fused(series, fraction, splat(0x1p64f * 2.4022651e-1f));
+    series = fused(series, fraction, splat(0x1p64f * 6.9314718e-1f));
+    series = fused(series, fraction, splat(0x1p64f));
     return series * (vector)((words)rounded << 23);
+}
+
+/* An average that only decays would end on a subnormal number, and stay there. */
+INLINE vector flush_subnormal(vector value)
+{
+    return choose(((words)value & 0x7f800000) == 0, splat(0), value);
 }
 
 INLINE vector widen(halves narrow, mu_dtype dtype)
@@ -176,6 +233,10 @@ INLINE vector widen(halves narrow, mu_dtype dtype)
 
 INLINE halves narrow(vector wide, mu_dtype dtype)
 {
+#if defined(__AVX512BF16__)
+    if (dtype == MU_BF16) /* this alone makes zeros of subnormal numbers */
+        return (halves)_mm512_cvtneps_pbh(wide);
+#endif
     if (dtype == MU_BF16) {
         words bits = (words)wide;
         vector rounded = (vector)(bits + 0x7fff + (bits >> 16 & 1));

@@ -54,6 +54,9 @@ static void check_masked(test_case *t, mu_attention_shape shape, plain_mask mask
     check_max_logits(t, &attention, qkv, tolerance);
     t->ops->attention(t->device, &attention);
     plain_attention(out.plain, qkv.plain, shape, mask);
+    if (t->dtype == MU_BF16 &&
+        t->device->bf16_products.text[0]) /* the weights are then rounded too */
+        tolerance += rounding_error(MU_BF16);
     test_expect(t, out, tolerance);
 
     tensor incoming = test_random(t, t->dtype, out.count, 1);

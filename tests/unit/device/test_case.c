@@ -21,18 +21,31 @@ static uint64_t execute_once(test_body *check, const char *set, mu_dtype dtype, 
     return t.digest;
 }
 
+/* Without a fused multiply-add, or with products of bf16, a set has bits of its own. */
+static bool is_portable(const char *set, mu_dtype dtype)
+{
+    return strcmp(set, "generic") != 0 && (dtype != MU_BF16 || strcmp(set, "avx512_bf16") != 0);
+}
+
 void test_case_execute(void **check)
 {
     test_body *function = *(test_body **)*check;
-    const char *set;
-    for (int index = 0; (set = mu_cpu_instruction_set(index)); index++) {
-        for (mu_dtype dtype = 0; dtype < MU_DTYPES; dtype++) {
+    for (mu_dtype dtype = 0; dtype < MU_DTYPES; dtype++) {
+        const char *set, *reference = NULL;
+        uint64_t portable = 0;
+        for (int index = 0; (set = mu_cpu_instruction_set(index)); index++) {
             uint64_t alone = execute_once(function, set, dtype, 1);
             for (int threads = 2; threads <= MAX_THREADS; threads++) {
                 if (execute_once(function, set, dtype, threads) != alone)
                     fail_msg("%s, %s: other bits on %d threads", set, mu_dtype_name(dtype),
                              threads);
             }
+            if (!is_portable(set, dtype))
+                continue;
+            if (reference && alone != portable)
+                fail_msg("%s, %s: other bits than with %s", set, mu_dtype_name(dtype), reference);
+            reference = set;
+            portable = alone;
         }
     }
 }

@@ -1,6 +1,7 @@
 /*
  * Runs a check on every instruction set that the processor has, in every dtype, and on 1, 2 and 3
- * threads. All that the check `expect`s must have the same bits on each number of threads.
+ * threads. All that the check `expect`s must have the same bits on each number of threads, and
+ * on the instruction sets that promise so.
  */
 #pragma once
 

@@ -195,6 +195,12 @@ static double largest_singular_value(const matrix *m)
     return sqrt(square);
 }
 
+static json_t *group_with(const char *method, int steps, bool polar)
+{
+    return muon_group(json_pack("{ss si ss*}", "ns_method", method, "ns_steps", steps,
+                                "ns_coefficients", polar ? "polar_express" : NULL));
+}
+
 /*
  * A GPU iterates in fp16 in a 16-bit run. Each step magnifies the input's rounding, most of all in
  * a null space. So a few iterations on full rank are compared, and all must stay in the map's
@@ -207,13 +213,44 @@ static void test_fp16(void **device)
     for (int n = 0; n < 2 * MU_MAX_NS_STEPS; n++) {
         int steps = n / 2 + 1;
         bool polar = n % 2;
-        json_t *group = muon_group(json_pack("{ss si ss*}", "ns_method", "gram", "ns_steps", steps,
-                                             "ns_coefficients", polar ? "polar_express" : NULL));
+        json_t *group = group_with("gram", steps, polar);
         for (int i = 0; i < MU_COUNT(cases); i++) {
             matrix found = orthogonalized(*device, MU_FP16, group, cases[i]);
             if (i == 0 && steps <= 10)
                 assert_true(error_of(group, &cases[i], &found) < 0.01);
             assert_true(largest_singular_value(&found) < (polar && steps < 5 ? 2 : 1.21));
+        }
+        json_decref(group);
+    }
+}
+
+/* A CPU that multiplies bf16 iterates in it. Other trainers do so in the standard form. */
+static void test_gram_in_bf16_is_about_as_exact_as_standard(void **device)
+{
+    const matrix cases[] = {make(13, 31, 96, 1), make(48, 96, 48, 1e-2), make(70, 24, 24, 1e-6),
+                            make(24, 70, 3, 1)};
+    for (int n = 0; n < 2 * MU_COUNT(cases); n++) {
+        double errors[2];
+        for (int method = 0; method < 2; method++) {
+            json_t *group = group_with(methods[method], 5, n % 2);
+            matrix found = orthogonalized(*device, MU_BF16, group, cases[n / 2]);
+            errors[method] = error_of(group, &cases[n / 2], &found);
+            json_decref(group);
+        }
+        assert_true(errors[1] < errors[0] + 0.02);
+    }
+}
+
+/* In a diagonal matrix, rounding errors do not average out, so it is the worst case. */
+static void test_bf16_stays_in_the_range_of_the_map(void **device)
+{
+    static const int step_counts[] = {5, 6, 7, MU_MAX_NS_STEPS};
+    for (int n = 0; n < 2 * MU_COUNT(step_counts); n++) {
+        json_t *group = group_with("gram", step_counts[n / 2], n % 2);
+        for (int i = 0; i < 500; i++) {
+            matrix m = {2, 3, {1, 0, 0, 0, (float)i / 500, 0}};
+            matrix found = orthogonalized(*device, MU_BF16, group, m);
+            assert_true(fabsf(found.values[0]) < 1.21f && fabsf(found.values[4]) < 1.21f);
         }
         json_decref(group);
     }
@@ -262,6 +299,8 @@ int main(void)
         cmocka_unit_test(test_many_iterations_stay_bounded),
         cmocka_unit_test(test_the_input_scale_does_not_matter),
         cmocka_unit_test(test_fp16),
+        cmocka_unit_test(test_gram_in_bf16_is_about_as_exact_as_standard),
+        cmocka_unit_test(test_bf16_stays_in_the_range_of_the_map),
         cmocka_unit_test(test_the_last_row_of_coefficients_repeats),
         cmocka_unit_test(test_cost),
     };
