@@ -122,6 +122,12 @@ void mu_plan_warn_of_schedule(mu_plan *plan)
                      ") are together more than train.steps (%" PRId64
                      "), so the rate drops at the end of the warm-up, into a decay that has begun",
                      schedule->warmup_steps, schedule->decay_steps, steps);
+    if (MU_TAIL_LENGTH * plan->settings.tail_average.steps > steps)
+        mu_plan_warn(plan,
+                     "optimizer.tail_average_steps (%" PRId64 ") is more than 1/%d of train.steps "
+                     "(%" PRId64 "), so the run's first weights stay in the model that it "
+                     "validates and exports; 1/20 is usual",
+                     plan->settings.tail_average.steps, MU_TAIL_LENGTH, steps);
 }
 
 double mu_plan_learning_rate(const mu_plan *plan)

@@ -69,7 +69,10 @@ void mu_plan_change(mu_plan *plan, const char *name);
 void mu_plan_note(mu_plan *plan, const char *format, ...) MU_PRINTF(2);
 void mu_plan_warn(mu_plan *plan, const char *format, ...) MU_PRINTF(2);
 
-/* Warns if the decay begins during the warm-up. That is allowed, but rarely meant. */
+/*
+ * Warns if the decay begins during the warm-up, or the run is shorter than the tail of its average.
+ * Both are allowed, but rarely meant.
+ */
 void mu_plan_warn_of_schedule(mu_plan *plan);
 
 /* The learning rate of the next update, in the first group that has parameters. */

@@ -114,6 +114,7 @@ class Trainer:
         self.step = 0
         self.early_update_s = 0.0  # the optimizer's work that the latest `backward` included
         self.passes_mask = False
+        self.averages: dict[str, torch.Tensor] = {}  # of the weights, before the blend with them
         self.max_logits: dict[int, torch.Tensor] = {}  # by layer, for each key head
         if config["optimizer"].get("qk_clip"):
             self.watch_logits()
@@ -215,12 +216,23 @@ class Trainer:
     @torch.no_grad()
     def update(self) -> None:
         factor = lr_factor(self.config["schedule"], self.step, self.config["train"]["steps"])
+        self.begin_averages()
         self.step += 1
         for group in self.groups:
             lr = group["lr"] * factor
             (self.muon if group["optimizer"] == "muon" else self.adamw)(group, lr)
         if limit := self.config["optimizer"].get("qk_clip"):
             self.qk_clip(limit)
+        for name, average in self.averages.items():
+            average.lerp_(self.params[name], 1 / self.config["optimizer"]["tail_average_steps"])
+            share = self.config["optimizer"].get("tail_average_share", 0.6)
+            self.state[f"{name}.tail_average"] = self.params[name].lerp(average, share)
+
+    def begin_averages(self) -> None:
+        """A checkpoint has only the blend, so a replay must start before the tail does."""
+        tail = 5 * self.config["optimizer"].get("tail_average_steps", 0)
+        if self.step == self.config["train"]["steps"] - tail:
+            self.averages = {name: param.clone() for name, param in self.params.items()}
 
     def qk_clip(self, limit: float) -> None:
         for layer, largest in self.max_logits.items():

@@ -22,6 +22,7 @@ ALONE = {
     "per-head": {"optimizer.muon.orthogonalize": "per_head"},
     "z-loss": {"train.z_loss": 0.01},
     "qk-clip": {"optimizer.qk_clip": 0.02},
+    "tail average": {"optimizer.tail_average_steps": 2, "optimizer.tail_average_share": 0.7},
 }
 CASES = ALONE | {
     "together": {path: value for keys in ALONE.values() for path, value in keys.items()},
@@ -47,14 +48,14 @@ print(json.dumps(worst))
 @needs_pytorch
 def test_each_matches_float64_pytorch(new_run):
     """PyTorch goes on from step 1. Without the refinement, it must end somewhere else."""
-    base = DECAY | {"data.shuffle": False, "train.steps": 7, "checkpoint.keep_every": 1}
+    base = DECAY | {"data.shuffle": False, "train.steps": 12, "checkpoint.keep_every": 1}
     runs = [new_run(base | keys) for keys in ({}, *CASES.values())]
     for run in runs:
         run.train()
-    first = [run.dir / "checkpoints" / run.names()[-7] for run in runs]
+    first = [run.dir / "checkpoints" / run.names()[-12] for run in runs]
     last = [run.checkpoint().path for run in runs]
     pairs = [(index, index) for index in range(len(runs))]
-    pairs += [(0, index) for index in range(1, 1 + len(ALONE))]
+    pairs += [(0, index) for index, name in enumerate(ALONE, 1) if name != "tail average"]
     replays = [(runs[ours].config_path, first[ours], last[theirs]) for ours, theirs in pairs]
     done = subprocess.run(
         [os.environ["MUOND_TORCH_PYTHON"], "-B", "-c", REPLAY, json.dumps(replays, default=str)],
@@ -74,6 +75,8 @@ def test_each_matches_float64_pytorch(new_run):
 @pytest.mark.parametrize("name", CASES)
 def test_each_keeps_its_bits_across_a_kill_and_rank_counts(new_run, name):
     keys = CASES[name] | DECAY | ENDLESS | {"train.sum_group": 2, "checkpoint.every_steps": 7}
+    if "optimizer.tail_average_steps" in keys:  # all of this run is then its tail
+        keys |= {"train.steps": 5 * 10**6, "optimizer.tail_average_steps": 10**6}
     moved = new_run(keys)
     moved.train("--until", 2)
     daemon = moved.edit({"train.zero_stage": 3}).start(ranks=3)
@@ -150,6 +153,8 @@ def test_a_checkpoint_from_before_the_refinements_goes_on_with_its_bits(new_run)
             group.pop(key, None)
     for key in ("train.z_loss", "optimizer.matrices", "optimizer.qk_clip", "schedule.warmup_kind"):
         del checkpoint.manifest["settings"][key]
+    for key in ("steps", "share"):
+        del checkpoint.manifest["settings"][f"optimizer.tail_average_{key}"]
     checkpoint.write_manifest()
     assert "legacy default" not in old.train("--until", 5)
     log = old.edit({"schedule.warmup_kind": "log"}).train("--check")

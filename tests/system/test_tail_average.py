@@ -137,6 +137,12 @@ def test_a_longer_run_has_a_later_tail(new_run):
     assert extended.checkpoint().differing(steady.checkpoint()) == []
 
 
+def test_a_run_that_is_shorter_than_its_tail_gets_a_warning(new_run):
+    warning = "the run's first weights stay in the model"
+    assert warning not in new_run({STEPS: 3}).train("--check")
+    assert warning in new_run({STEPS: 4}).train("--check")
+
+
 def test_a_save_during_its_validation_has_the_latest_weights_too(new_run):
     run = new_run(ENDLESS_VALIDATION | OFTEN | AVERAGED)
     plain = new_run(ENDLESS_VALIDATION | {"data.val": None})
