@@ -21,36 +21,42 @@ void mu_mappings_close(mu_mappings *mappings)
         close_file(mappings->open[i]);
 }
 
-static bool open_file(mu_mappings *mappings, mu_mapped_file *file, mu_error *error)
+static uint8_t *map_by_path(const mu_mapped_file *file, int64_t bytes, mu_error *error)
 {
     int64_t size;
     int descriptor = mu_file_open(file->path, &size, MU_DATA, error);
     if (descriptor < 0)
-        return false;
-    void *page = mmap(NULL, 1, PROT_READ, MAP_SHARED, descriptor, 0);
-    bool ok = page != MAP_FAILED || mu_fail_errno(error, MU_IO, "cannot map %s", file->path);
+        return NULL;
+    void *start = mmap(NULL, (size_t)bytes, PROT_READ, MAP_SHARED, descriptor, 0);
+    bool ok = start != MAP_FAILED || mu_fail_errno(error, MU_IO, "cannot map %s", file->path);
     close(descriptor);
     if (!ok)
-        return false;
+        return NULL;
     /* Reading megabytes ahead of every shuffled sample would swamp a shared file system. */
-    madvise(page, 1, MADV_RANDOM);
-    file->first_page = page;
+    madvise(start, (size_t)bytes, MADV_RANDOM);
+    return start;
+}
+
+static bool open_file(mu_mappings *mappings, mu_mapped_file *file, mu_error *error)
+{
+    if (!(file->first_page = map_by_path(file, 1, error)))
+        return false;
     close_file(mappings->open[mappings->oldest]);
     mappings->open[mappings->oldest] = file;
     mappings->oldest = (mappings->oldest + 1) % MU_OPEN_FILES;
     return true;
 }
 
-/* With an old size of 0, mremap makes a second mapping of the same file, of any length. */
+/*
+ * With an old size of 0, mremap makes a second mapping of the same file, of any length. QEMU's user
+ * mode refuses that, so there each read opens the file again.
+ */
 static uint8_t *map_up_to(mu_mappings *mappings, mu_mapped_file *file, int64_t end, mu_error *error)
 {
     if (!file->first_page && !open_file(mappings, file, error))
         return NULL;
     void *start = mremap(file->first_page, 0, (size_t)end, MREMAP_MAYMOVE);
-    if (start != MAP_FAILED)
-        return start;
-    mu_error_set_errno(error, MU_IO, "cannot map %s", file->path);
-    return NULL;
+    return start != MAP_FAILED ? start : map_by_path(file, end, error);
 }
 
 /* A file that is open can still be read after it was moved or removed. */
