@@ -9,6 +9,7 @@ foreach(path ${system_tests})
   set_tests_properties(${name} PROPERTIES LABELS system TIMEOUT 600
     ENVIRONMENT "MUOND_BIN=${CMAKE_RUNTIME_OUTPUT_DIRECTORY};PYTHONDONTWRITEBYTECODE=1")
 endforeach()
+set_tests_properties(system.arm64 PROPERTIES TIMEOUT 1200) # it builds muond, and emulates it
 
 # CI runs the tests of the socket and of the node daemon again, under the sanitizers.
 set_property(TEST system.control system.unruly_clients system.node system.node_reports system.reload

@@ -43,7 +43,8 @@ LONG = {
     "data.seq_len": 563,
     "data.val": None,
     "train.steps": 2,
-    "train.batch_size": 2,
+    "train.batch_size": 1,
+    "train.micro_batch_size": 1,
 }
 REFINED = {
     "model.model_type": "qwen2",

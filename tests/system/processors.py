@@ -4,6 +4,7 @@ import fcntl
 import functools
 import os
 import re
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -30,6 +31,8 @@ def require(*instruction_sets):
 @functools.cache
 def arm64_command():
     """Brings the build for arm64 up to date first."""
+    if not shutil.which("qemu-aarch64"):
+        pytest.skip("qemu-aarch64 is not installed; run scripts/install-deps test")
     with open(__file__) as lock:  # tests run side by side
         fcntl.flock(lock, fcntl.LOCK_EX)
         subprocess.run([ROOT / "scripts/build-arm64", ARM64], check=True)
@@ -57,7 +60,8 @@ def train_side_by_side(run, *instruction_sets, expect=0):
     ]
     done = subprocess.run(
         ["mpirun", "--oversubscribe", "--bind-to", "none", *ranks[1:]],
-        env=os.environ | ENVIRONMENT,
+        # QEMU lacks the call by which ranks would read each other's memory.
+        env=os.environ | ENVIRONMENT | {"OMPI_MCA_btl_vader_single_copy_mechanism": "none"},
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,

@@ -113,6 +113,7 @@ def test_the_cap_on_the_instruction_set(new_run):
         )
         return version.partition("\ncpu:")[2].split()[0].rstrip(",")
 
+    require("generic")
     best_first = ["avx512_bf16", "avx512", "avx2", "generic"]
     for index, cap in enumerate(best_first):
         assert in_use(cap) == in_use(cap.upper()) == next(filter(available, best_first[index:]))

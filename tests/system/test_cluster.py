@@ -95,6 +95,19 @@ def test_losses_and_returns_end_on_the_same_bits(new_run, hosts):
     assert_undisturbed(run, new_run(STEADY))
 
 
+def test_each_node_has_its_own_cap_on_the_instruction_set(new_run, network):
+    a, b = network.boot(2)
+    a.write("/etc/default/muond", "MUOND_CPU=avx2\n")
+    b.write("/etc/default/muond", "MUOND_CPU=avx512\n")
+    run = new_run(CLUSTER)
+    start([a, b], run)
+    assert trains_on(a, a, b)["device"] == "cpu avx2"
+    rank = b.run("pgrep", "--full", "^[^ ]*muond --supervised")
+    assert "MUOND_CPU=avx512" in b.run("cat", f"/proc/{rank}/environ").split("\0")
+    a.ctl("stop")
+    assert_undisturbed(run, new_run(STEADY))
+
+
 def test_a_pause_and_the_end_outlast_the_leader(new_run, hosts):
     a, b, c = hosts
     run = new_run(CLUSTER)
