@@ -6,7 +6,7 @@ that is cut short has not finished its decay, so each length is a run with a sch
 and the steps are interpolated between two lengths that end on either side of the loss.
 
 Losses do not depend on the machine's load. With --cache they are kept, so the benchmark can be
-interrupted, and prototypes.py can go on from its results.
+interrupted, and peer/ema_nesterov.py can go on from its results.
 """
 
 from __future__ import annotations
@@ -53,12 +53,14 @@ def rates(path: str, start: float) -> Knob:
 
 
 DECAYS = [0.01, 0.1, 0.3, 1]
+FINAL_FRACTIONS = [0, 0.1, 0.3]
 SHARED = [
     knob("schedule.decay_steps", [0.2, 0.4, 0.7], 0.7),
     knob("schedule.warmup_steps", [0.01, 0.05, 0.15, 0.3], 0.05),
     knob(
         "optimizer.adamw.betas", [[0.65, 0.95], [0.8, 0.95], [0.9, 0.95], [0.9, 0.99]], [0.9, 0.95]
     ),
+    knob("schedule.final_fraction", FINAL_FRACTIONS, 0),
 ]
 ADAMW = [
     rates("optimizer.adamw.lr", 0.005),
@@ -88,6 +90,7 @@ REFINEMENTS: dict[str, Keys] = {
     "per-head blocks": {"optimizer.muon.orthogonalize": "per_head"},
     "z-loss": {"train.z_loss": 1e-4},
 }
+TAIL_AVERAGE: Keys = {"optimizer.tail_average_steps": 0.05}
 
 
 def make_config(keys: Keys, steps: int, seed: int, train: Path, val: Path) -> dict[str, Any]:
@@ -110,6 +113,7 @@ def make_config(keys: Keys, steps: int, seed: int, train: Path, val: Path) -> di
 
 class Tuned(NamedTuple):
     muon: Keys
+    refined: Keys  # the recipe without a tail average
     recipe: Keys
 
 
@@ -136,16 +140,16 @@ class Bench:
                     options.cache.write_text(json.dumps(self.losses))
         return self.losses[text]
 
-    def tune(self, name: str, knobs: Sequence[Knob], budget: int) -> list[Knob]:
+    def tune(self, name: str, knobs: Sequence[Knob], budget: int) -> Keys:
         """Turn each knob in turn while that helps, until the runs are spent or no knob helps."""
         tried: dict[tuple[int, ...], float] = {}
 
-        def at(position: Sequence[int]) -> list[Knob]:
-            return [Knob(k.choices, index) for k, index in zip(knobs, position, strict=True)]
+        def at(position: Sequence[int]) -> Keys:
+            return merged(k.choices[index] for k, index in zip(knobs, position, strict=True))
 
         def loss_at(position: tuple[int, ...]) -> float:
             if position not in tried and len(tried) < budget:
-                tried[position] = self.loss(keys_of(at(position)), TUNING_SEED)
+                tried[position] = self.loss(at(position), TUNING_SEED)
             return tried.get(position, math.inf)
 
         best, before = tuple(k.start for k in knobs), None
@@ -157,12 +161,12 @@ class Bench:
                     if loss_at(best) <= loss_at(moved):
                         break
                     best = moved
-        keys = json.dumps(keys_of(at(best)))
+        keys = json.dumps(at(best))
         print(f"{name} ends at {loss_at(best):.4f} after {len(tried)} runs: {keys}", flush=True)
         return at(best)
 
-    def choose_refinements(self, muon: Keys, pool: Executor) -> tuple[Keys, int]:
-        """Those that lower the loss, and the number of runs that this took.
+    def choose_refinements(self, muon: Keys, pool: Executor) -> Keys:
+        """Those that lower the loss.
 
         One run is too noisy to judge a refinement by. So each run has an odd number of them, in
         every such combination, and each is judged by the half of the runs that have it.
@@ -185,15 +189,21 @@ class Bench:
             print(
                 f"{name} changes the loss by {effect:+.4f} (standard error {error:.4f})", flush=True
             )
-        return merged(REFINEMENTS[name] for name in names if effects[name] < 0), len(mixes)
+        return merged(REFINEMENTS[name] for name in names if effects[name] < 0)
 
     def tune_muon(self, pool: Executor) -> Tuned:
-        """The recipe's search starts where plain Muon's ended."""
+        """The recipe starts where plain Muon's search ended, and takes 16 + 4 runs.
+
+        An average may stand in for the end of the decay, so it is tried with each such end.
+        """
         muon = self.tune("Muon", MUON, self.options.budget)
-        chosen, spent = self.choose_refinements(keys_of(muon), pool)
-        knobs = [k for k in muon if chosen.keys().isdisjoint(keys_of([k]))] + [Knob([chosen])]
-        recipe = self.tune("The recipe", knobs, max(1, self.options.budget - spent))
-        return Tuned(keys_of(muon), keys_of(recipe))
+        refined = muon | self.choose_refinements(muon, pool)
+        ends = [TAIL_AVERAGE | {"schedule.final_fraction": end} for end in FINAL_FRACTIONS]
+        tried = [refined | keys for keys in ({}, *ends)]
+        losses = list(pool.map(self.loss, tried, repeat(TUNING_SEED)))
+        recipe = tried[losses.index(min(losses))]
+        print(f"The recipe ends at {min(losses):.4f}: {json.dumps(recipe)}", flush=True)
+        return Tuned(muon, refined, recipe)
 
     def steps_to(self, keys: Keys, steps: int, ratio: float, seed: int, target: float) -> float:
         """Lengthen or shorten the run by `ratio` until its last loss crosses the target."""
@@ -211,10 +221,6 @@ def merged(parts: Iterable[Keys]) -> Keys:
     return {path: value for keys in parts for path, value in keys.items()}
 
 
-def keys_of(knobs: Iterable[Knob]) -> Keys:
-    return merged(k.choices[k.start] for k in knobs)
-
-
 def spread(values: Sequence[float], form: str) -> str:
     """The mean and the standard deviation, then the range."""
     mean = statistics.fmean(values)
@@ -230,7 +236,7 @@ def parse_options(description: str | None) -> argparse.Namespace:
     parser.add_argument("--build", type=Path, default=Path("build"))
     parser.add_argument("--cache", type=Path, help="a file that keeps the loss of each run")
     parser.add_argument("--steps", type=int, default=400, help="of plain Muon's run")
-    parser.add_argument("--budget", type=int, default=16, help="runs for each tuning")
+    parser.add_argument("--budget", type=int, default=20, help="runs to tune AdamW, and Muon")
     parser.add_argument("--quick", action="store_true", help="only try the benchmark out")
     options = parser.parse_args()
     if options.quick:
@@ -245,7 +251,7 @@ def open_bench(options: argparse.Namespace) -> Bench:
 
 def compare(bench: Bench, pool: Executor) -> None:
     tuning_adamw = pool.submit(bench.tune, "AdamW", ADAMW, bench.options.budget)
-    muon, recipe = bench.tune_muon(pool)
+    muon, refined, recipe = bench.tune_muon(pool)
     targets = list(pool.map(bench.loss, repeat(muon), SEEDS))
     print(f"\nMuon ends at {spread(targets, '.4f')}", flush=True)
 
@@ -257,8 +263,11 @@ def compare(bench: Bench, pool: Executor) -> None:
         steps = list(pool.map(search, SEEDS, targets))
         print(f"{name}: reaches Muon's loss in {spread(steps, '.0f')} steps", flush=True)
 
-    show("The recipe", recipe, guess=1, ratio=1.12)
-    show("AdamW", keys_of(tuning_adamw.result()), guess=2, ratio=1.5)
+    show("The recipe without a tail average", refined, guess=1, ratio=1.12)
+    show("The recipe", recipe, guess=1 / 1.12**2, ratio=1.12)
+    gains = [bench.loss(recipe, seed) - bench.loss(refined, seed) for seed in SEEDS]
+    print(f"The tail average: the loss changes by {spread(gains, '+.4f')}", flush=True)
+    show("AdamW", tuning_adamw.result(), guess=2, ratio=1.5)
 
 
 def main() -> None:

@@ -1,66 +1,124 @@
 """Measures what the refinements of Muon add to the time of a step.
 
-The model is the preset `toy`, whose small batch gives the optimizer a large share of a step. The
-variants take turns, so that a drift of the machine's speed reaches them all. The runs are short
-for the same reason. Each counts with its fastest step, since other work on the machine only ever
-adds time, and is compared with plain Muon's run of the same round.
+The model is the preset `toy`, whose small batch gives the optimizer a large share of a step. A
+shared machine's speed changes from one second to the next, by more than what is to be measured. So
+in each round all variants are live at once, and take turns of a few milliseconds, between SIGCONT
+and SIGSTOP. A variant's clock runs only during its own turns.
+
+Each round has new processes, since where a process's memory happens to lie also changes its speed.
+The rounds are thus independent, and give a confidence interval. A second plain run shows whether
+the method finds a difference where there is none.
 """
 
 from __future__ import annotations
 
 import argparse
 import json
+import math
+import os
+import random
+import signal
 import statistics
+import subprocess
 import tempfile
+import time
 from pathlib import Path
 
-from recipe import REFINEMENTS, merged, spread
+from recipe import Keys, spread
 from runs import execute, write_any_text
 
-PLAIN = {
+TURN_SECONDS, WARM_UP_STEPS = 0.02, 2
+ROUNDS, STUDENTS_T = 20, 2.093  # for 95%, and that many rounds
+
+PLAIN: Keys = {
     "optimizer.muon.normuon_beta": 0,
-    "optimizer.muon.cautious_decay": False,
     "optimizer.muon.momentum_warmup_steps": 0,
     "optimizer.muon.orthogonalize": "exact",
+    "optimizer.tail_average_steps": 0,
     "train.z_loss": 0,
 }
-ALL = merged(REFINEMENTS.values()) | {"optimizer.muon.momentum_warmup_steps": 100}
-VARIANTS = {
+# The runs are so short that all their steps are in the tail, where the average costs the most.
+VARIANTS: dict[str, Keys] = {
     "Plain Muon": PLAIN,
+    "Plain Muon again": PLAIN,
     "The recipe": {},
-    "All refinements but per-head blocks": ALL | {"optimizer.muon.orthogonalize": "exact"},
+    "Plain Muon with QK-clip": PLAIN | {"optimizer.qk_clip": 100},
 }
 
 
-def step_seconds(muond: Path, config: Path, keys: dict[str, object], steps: int) -> float:
-    flags = [word for key, v in keys.items() for word in ("--set", f"{key}={json.dumps(v)}")]
-    with tempfile.TemporaryDirectory(prefix="muond-bench-") as run:
-        execute([muond, "--config", config, "--run-dir", run, "--until", steps, *flags])
-        lines = map(json.loads, Path(run, "metrics.jsonl").read_text().splitlines())
-    return float(min(line["compute_s"] + line["optimizer_s"] for line in lines))
+class TimedRun:
+    """A muond that runs only during its turns."""
+
+    def __init__(self, command: list[object], keys: Keys, folder: Path) -> None:
+        flags = [word for key, v in keys.items() for word in ("--set", f"{key}={json.dumps(v)}")]
+        self.folder, self.log = folder, folder.with_suffix(".log")
+        self.turns: list[tuple[float, float]] = []
+        with self.log.open("w") as log:
+            words = [*command, "--run-dir", folder, *flags]
+            self.process = subprocess.Popen([str(word) for word in words], stderr=log)
+        self.stop()
+
+    def stop(self) -> None:
+        self.process.send_signal(signal.SIGSTOP)
+        if self.process.returncode is None:
+            os.waitid(os.P_PID, self.process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+
+    def take_turn(self) -> None:
+        began = time.time()
+        self.process.send_signal(signal.SIGCONT)
+        time.sleep(TURN_SECONDS)
+        self.stop()
+        self.turns.append((began, time.time()))
+
+    def step_seconds(self) -> float:
+        if self.process.returncode != 0:
+            raise SystemExit(f"muond failed:\n{self.log.read_text()}")
+        lines = (self.folder / "metrics.jsonl").read_text().splitlines()
+        ends = [json.loads(line)["time"] for line in lines[WARM_UP_STEPS - 1 :]]
+        own = sum(max(0, min(ended, ends[-1]) - max(began, ends[0])) for began, ended in self.turns)
+        return float(own / (len(ends) - 1))
+
+
+def time_round(command: list[object], shared: Keys, order: random.Random) -> dict[str, float]:
+    """Each variant's seconds per step."""
+    runs: dict[str, TimedRun] = {}
+    with tempfile.TemporaryDirectory(prefix="muond-bench-") as folder:
+        try:
+            for name, keys in VARIANTS.items():
+                runs[name] = TimedRun(command, keys | shared, Path(folder, name))
+            while live := [run for run in runs.values() if run.process.poll() is None]:
+                for run in order.sample(live, len(live)):
+                    run.take_turn()
+        finally:
+            for run in runs.values():
+                run.process.kill()
+                run.process.wait()
+        return {name: run.step_seconds() for name, run in runs.items()}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--build", type=Path, default=Path("build"))
+    parser.add_argument("--steps", type=int, default=12, help="of each variant in each round")
     parser.add_argument("--quick", action="store_true", help="only try the benchmark out")
     options = parser.parse_args()
-    muond = options.build / "bin/muond"
-    rounds, steps = (2, 2) if options.quick else (40, 4)
-    times: dict[str, list[float]] = {name: [] for name in VARIANTS}
+    muond, order = options.build / "bin/muond", random.Random(0)
     with tempfile.TemporaryDirectory(prefix="muond-bench-") as folder:
         config = Path(folder, "toy.json")
         config.write_text(execute([muond, "--init", "toy"])[0])
-        data = {"data.train": [str(write_any_text(Path(folder)))], "device": "cpu"}
-        for _ in range(rounds):
-            for name, keys in VARIANTS.items():
-                times[name].append(step_seconds(muond, config, keys | data, steps))
-    plain = times.pop("Plain Muon")
-    print(f"Plain Muon: {spread([1000 * seconds for seconds in plain], '.1f')} ms")
-    for name, own in times.items():
-        changes = [100 * (ours / theirs - 1) for ours, theirs in zip(own, plain, strict=True)]
-        low, median, high = statistics.quantiles(changes, n=4)
-        print(f"{name}: {median:+.1f}% at the median, with quartiles {low:+.1f}% and {high:+.1f}%")
+        text = write_any_text(Path(folder))
+        shared = {"data.train": [str(text)], "device": "cpu", "train.steps": options.steps}
+        rounds = [
+            time_round([muond, "--config", config], shared, order)
+            for _ in range(2 if options.quick else ROUNDS)
+        ]
+    plain, *others = VARIANTS
+    print(f"{plain}: {spread([1000 * times[plain] for times in rounds], '.1f')} ms a step")
+    for name in others:
+        changes = [100 * (times[name] / times[plain] - 1) for times in rounds]
+        mean = statistics.fmean(changes)
+        margin = STUDENTS_T * statistics.stdev(changes) / math.sqrt(len(changes))
+        print(f"{name}: {mean:+.1f}% (95% interval {mean - margin:+.1f}% to {mean + margin:+.1f}%)")
 
 
 if __name__ == "__main__":

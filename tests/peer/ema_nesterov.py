@@ -1,7 +1,6 @@
-"""Tries two ideas that muond does not have, in PyTorch, on top of what bench/recipe.py found.
+"""Tries EMA-Nesterov, which muond does not have, in PyTorch, on top of what bench/recipe.py found.
 
-EMA-Nesterov takes each gradient at the weights plus a multiple of their recent steps. The tail
-average validates a blend of the last weights with their recent average. Each is tuned on the seed
+It takes each gradient at the weights plus a multiple of their recent steps. It is tuned on the seed
 that recipe.py tunes on, and compared on its five others. Run this with a Python that has torch and
 transformers, and with the arguments that recipe.py had.
 """
@@ -22,10 +21,8 @@ sys.path.append(str(Path(__file__).resolve().parents[1] / "bench"))
 from recipe import SEEDS, TUNING_SEED, Bench, Keys, make_config, open_bench, parse_options, spread
 from runs import execute
 
-# Both memories are fractions of the run, as they are in the speedrun that these ideas come from.
-STEP_MEMORY, TAIL_MEMORY, TAIL_SHARE = 0.03, 0.05, 0.6
+STEP_MEMORY = 0.03  # a fraction of the run
 LOOKAHEADS = (0.3, 1.0, 3.0)
-FINAL_FRACTIONS = (0, 0.1, 0.3)  # an average may stand in for the end of the decay
 
 
 def start(bench: Bench, keys: Keys, seed: int) -> Trainer:
@@ -47,8 +44,8 @@ def validate(trainer: Trainer, path: Path) -> float:
     return sum(float(trainer.loss(part)) * len(part) for part in samples.split(64)) / len(samples)
 
 
-def train(bench: Bench, keys: Keys, seed: int, lookahead: float) -> tuple[float, float]:
-    """The validation loss of the last weights, and that of their blend with the tail average."""
+def train(bench: Bench, keys: Keys, seed: int, lookahead: float) -> float:
+    """The validation loss at the end of a run."""
     trainer = start(bench, keys, seed)
     config, steps = trainer.config, bench.options.steps
     samples = byte_samples([bench.options.train], config["data"]["seq_len"])
@@ -57,7 +54,7 @@ def train(bench: Bench, keys: Keys, seed: int, lookahead: float) -> tuple[float,
     parameters = list(trainer.params.values())
     weights = torch.nn.utils.parameters_to_vector(parameters).detach()
     torch.nn.utils.vector_to_parameters(weights, parameters)  # which become views of `weights`
-    recent_step, average = torch.zeros_like(weights), weights.clone()
+    recent_step = torch.zeros_like(weights)
     for step in range(steps):
         before = weights.clone()
         if 0.1 <= step / steps < 0.8:
@@ -66,31 +63,24 @@ def train(bench: Bench, keys: Keys, seed: int, lookahead: float) -> tuple[float,
         weights.copy_(before)
         trainer.update()
         recent_step.lerp_(weights - before, min(1, 1 / (STEP_MEMORY * steps)))
-        average.lerp_(weights, min(1, 1 / (TAIL_MEMORY * steps)))
-    last = validate(trainer, bench.options.val)
-    weights.lerp_(average, TAIL_SHARE)
-    return last, validate(trainer, bench.options.val)
+    return validate(trainer, bench.options.val)
 
 
 def main() -> None:
     torch.set_num_threads(1)
     bench = open_bench(parse_options(__doc__))
     with ThreadPoolExecutor(1) as pool:
-        recipe = bench.tune_muon(pool).recipe
+        refined = bench.tune_muon(pool).refined | {"schedule.final_fraction": 0}
 
     @functools.cache
-    def losses(seed: int, lookahead: float, final_fraction: float) -> tuple[float, float]:
-        found = train(bench, recipe | {"schedule.final_fraction": final_fraction}, seed, lookahead)
-        print(f"seed {seed}, look-ahead {lookahead}, final {final_fraction}: {found}", flush=True)
+    def loss(seed: int, lookahead: float) -> float:
+        found = train(bench, refined, seed, lookahead)
+        print(f"seed {seed}, look-ahead {lookahead}: {found}", flush=True)
         return found
 
-    lookahead = min(LOOKAHEADS, key=lambda value: losses(TUNING_SEED, value, 0)[0])
-    final = min(FINAL_FRACTIONS, key=lambda value: losses(TUNING_SEED, 0, value)[1])
-    nesterov = [losses(seed, lookahead, 0)[0] - losses(seed, 0, 0)[0] for seed in SEEDS]
-    print(f"EMA-Nesterov with {lookahead}: the loss changes by {spread(nesterov, '+.4f')}")
-    plain = min(FINAL_FRACTIONS, key=lambda value: losses(TUNING_SEED, 0, value)[0])
-    tail = [losses(seed, 0, final)[1] - losses(seed, 0, plain)[0] for seed in SEEDS]
-    print(f"The tail average, ending at {final}: the loss changes by {spread(tail, '+.4f')}")
+    lookahead = min(LOOKAHEADS, key=lambda value: loss(TUNING_SEED, value))
+    changes = [loss(seed, lookahead) - loss(seed, 0) for seed in SEEDS]
+    print(f"EMA-Nesterov with {lookahead}: the loss changes by {spread(changes, '+.4f')}")
 
 
 if __name__ == "__main__":
