@@ -160,10 +160,12 @@ void mu_pipeline_take_memory(mu_pipeline *pipeline, mu_memory *memory)
         if (block->root == rank_of(pipeline) && block->gathered)
             assembled = mu_max(assembled, block->offset + mu_block_elements(block));
     }
+    mu_memory_begin_phase(memory);
     pipeline->assembled = mu_memory_take(memory, MU_MEMORY_WORKSPACE, MU_FP32, assembled);
     pipeline->outgoing = take_messages(pipeline, pipeline->sent, memory);
     pipeline->incoming = take_messages(pipeline, pipeline->received, memory);
     mu_workspaces_take_memory(&pipeline->workspaces, memory, blocks->sharding->dtype);
+    mu_memory_end_phase(memory);
 }
 
 void mu_pipeline_free(mu_pipeline *pipeline)

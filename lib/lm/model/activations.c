@@ -23,10 +23,34 @@ static int64_t workspace_bytes(const mu_transformer *model)
                          device->ops->rmsnorm_workspace(device, heads)));
 }
 
+static void take_decoder_scratch(mu_transformer *model, mu_memory *memory, int64_t inner,
+                                 int64_t qkv)
+{
+    mu_dtype dtype = model->options.dtype;
+    int64_t tokens = model->options.max_samples * model->options.seq_len;
+    mu_memory_begin_phase(memory);
+    model->inner = mu_memory_take(memory, MU_MEMORY_WORKSPACE, dtype, tokens * inner);
+    model->qkv_gradient = mu_memory_take(memory, MU_MEMORY_WORKSPACE, dtype, tokens * qkv);
+    model->workspace = mu_memory_take_bytes(memory, MU_MEMORY_WORKSPACE, workspace_bytes(model));
+    mu_memory_end_phase(memory);
+}
+
+static void take_logits(mu_transformer *model, mu_memory *memory)
+{
+    mu_dtype dtype = model->options.dtype;
+    int64_t tokens = model->options.max_samples * model->options.seq_len;
+    int64_t logits = mu_min(tokens, model->options.device->logit_rows) * model->logit_stride;
+    mu_memory_begin_phase(memory);
+    model->logits = mu_memory_take(memory, MU_MEMORY_WORKSPACE, MU_FP32, logits);
+    model->logit_gradient = dtype == MU_FP32
+                                ? model->logits
+                                : mu_memory_take(memory, MU_MEMORY_WORKSPACE, dtype, logits);
+    mu_memory_end_phase(memory);
+}
+
 void mu_transformer_take_memory(mu_transformer *model, mu_memory *memory)
 {
     const mu_transformer_config *config = &model->config;
-    mu_dtype dtype = model->options.dtype;
     int64_t tokens = model->options.max_samples * model->options.seq_len,
             hidden = config->hidden_size;
     int64_t queries = config->heads * config->head_dim,
@@ -57,19 +81,14 @@ void mu_transformer_take_memory(mu_transformer *model, mu_memory *memory)
     model->normed = per_token(model, memory, hidden);
     model->normed_gradient = per_token(model, memory, hidden);
     model->stream_gradient = per_token(model, memory, hidden);
-    model->inner = per_token(model, memory, mu_max(config->intermediate_size, queries));
-    model->qkv_gradient = per_token(model, memory, qkv);
     model->vector_gradient =
         mu_memory_take(memory, MU_MEMORY_WORKSPACE, MU_FP32, mu_max(qkv, hidden));
     int64_t ranks = MU_MAX_LINEAR_MATRICES * model->options.lora.rank;
     model->adapters.reduced = per_token(model, memory, ranks);
     model->adapters.reduced_gradient = per_token(model, memory, ranks);
+    take_decoder_scratch(model, memory, mu_max(config->intermediate_size, queries), qkv);
+    take_logits(model, memory);
 
-    int64_t logits = mu_min(tokens, model->options.device->logit_rows) * model->logit_stride;
-    model->logits = mu_memory_take(memory, MU_MEMORY_WORKSPACE, MU_FP32, logits);
-    model->logit_gradient = dtype == MU_FP32
-                                ? model->logits
-                                : mu_memory_take(memory, MU_MEMORY_WORKSPACE, dtype, logits);
     int64_t angles = model->options.seq_len * config->head_dim;
     model->angles = model->local_angles =
         mu_memory_take(memory, MU_MEMORY_WORKSPACE, MU_FP32, angles);
@@ -80,5 +99,4 @@ void mu_transformer_take_memory(mu_transformer *model, mu_memory *memory)
     model->targets = mu_memory_take_bytes(memory, MU_MEMORY_WORKSPACE,
                                           model->options.max_samples * model->layers.target_bytes);
     model->layers.losses = mu_memory_take(memory, MU_MEMORY_WORKSPACE, MU_FP32, tokens);
-    model->workspace = mu_memory_take_bytes(memory, MU_MEMORY_WORKSPACE, workspace_bytes(model));
 }

@@ -43,12 +43,16 @@ typedef struct {
     /* Scratch that any layer may use. */
     mu_buffer normed, normed_gradient; /* [tokens, hidden] */
     mu_buffer stream_gradient;         /* [tokens, hidden] */
-    mu_buffer inner;                   /* [tokens, the MLP's or the queries' width] */
+    mu_buffer vector_gradient;         /* fp32: of a gain or bias, until the trained part is kept */
+
+    /* One phase (device/memory.h): a decoder layer's pass, or the final norm's backward pass. */
+    mu_buffer inner; /* [tokens, the MLP's or the queries' width] */
     mu_buffer qkv_gradient;
-    mu_buffer vector_gradient;        /* fp32: of a gain or bias, until the trained part is kept */
+    void *workspace;
+
+    /* Another: the head. */
     mu_buffer logits, logit_gradient; /* [logit_rows, vocabulary] */
     int64_t logit_stride;             /* padded, since a GPU's fast matmuls need aligned rows */
-    void *workspace;
 } mu_transformer;
 
 void mu_transformer_take_memory(mu_transformer *model, mu_memory *memory);

@@ -143,9 +143,17 @@ static void start(engine *fixture, const example *e, settings with)
     }
 }
 
+/* With what is NaN in every dtype, as an update may leave there. */
+static void spoil_phases(const mu_memory *memory)
+{
+    char *end = memory->blocks[MU_MEMORY_WORKSPACE] + memory->sizes[MU_MEMORY_WORKSPACE];
+    memset(end - memory->phase.largest, 0xff, (size_t)memory->phase.largest);
+}
+
 static void pass(engine *fixture, const example *e, bool backward)
 {
     mu_error error;
+    spoil_phases(&fixture->memory);
     mu_gradients_begin_round(&fixture->gradients, 0);
     mu_pass_queue(&(mu_pass){.layers = &fixture->model->layers,
                              .weights = &fixture->weights,
