@@ -41,6 +41,24 @@ class MuondResult(Result):
     checkpoint_bytes: int
 
 
+@dataclass(frozen=True, order=True)
+class Ratio:
+    """Over rounds, each of which compares two runs that were close in time."""
+
+    median: float
+    least: float
+    most: float
+
+    @staticmethod
+    def of(figure: str, above: Sequence[Result], below: Sequence[Result], by: float = 1) -> Ratio:
+        pairs = zip(above, below, strict=True)
+        ratios = [by * getattr(a, figure) / getattr(b, figure) for a, b in pairs]
+        return Ratio(statistics.median(ratios), min(ratios), max(ratios))
+
+    def __str__(self) -> str:
+        return f"{self.median:.2f}x ({self.least:.2f} to {self.most:.2f})"
+
+
 @dataclass(frozen=True)
 class PeerSetup:
     processes: int

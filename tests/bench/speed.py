@@ -1,9 +1,10 @@
 #!/usr/bin/env python3
-"""Measure muond against the best PyTorch set-up. Run it on an otherwise idle machine."""
+"""Measure muond against the best PyTorch or DeepSpeed set-up. Run it on an idle machine."""
 
 from __future__ import annotations
 
 import argparse
+import contextlib
 import re
 import shutil
 import statistics
@@ -16,32 +17,24 @@ from functools import cached_property, partial
 from pathlib import Path
 
 import runs
-from runs import MuondResult, PeerSetup, Result, Workload
+from contenders import Muond, Peer
+from race import Race, choose_setups
+from runs import MuondResult, Ratio, Result, Workload
 
 STEPS = {"tiny": 21, "small": 7, "smollm2-135m": 2}
-FINALISTS = 3  # of PyTorch's set-ups, since one run of each may rank them wrongly
+STEPS_PER_TURN = {"tiny": 10, "small": 2, "smollm2-135m": 1}
+AT_ONCE = {"tiny": 8, "small": 8, "smollm2-135m": 2}  # of the peer's set-ups; both fit in 20 GiB
+BF16_FLAGS = {"avx512_bf16", "amx_bf16", "bf16"}  # in /proc/cpuinfo; the last is arm64's
+
+# The aims. In fp32, either the speed or the fraction of the peak will do.
+SPEED_TARGETS = {"fp32": 1.8, "bf16": 2.0}
+FP32_PEAK_TARGET = 0.68
+BF16_OPTIMIZER_TARGET = 2.0
+MEMORY_TARGETS = {"smollm2-135m": 0.55}
 
 
 def show(label: str, text: str) -> None:
     print(f"  {label:<48}{text}", flush=True)
-
-
-@dataclass(frozen=True, order=True)
-class Ratio:
-    """Over rounds, each of which compares two runs that were close in time."""
-
-    median: float
-    least: float
-    most: float
-
-    @staticmethod
-    def of(figure: str, above: Sequence[Result], below: Sequence[Result], by: float = 1) -> Ratio:
-        pairs = zip(above, below, strict=True)
-        ratios = [by * getattr(a, figure) / getattr(b, figure) for a, b in pairs]
-        return Ratio(statistics.median(ratios), min(ratios), max(ratios))
-
-    def __str__(self) -> str:
-        return f"{self.median:.2f}x ({self.least:.2f} to {self.most:.2f})"
 
 
 def typical(results: Sequence[Result]) -> Result:
@@ -54,6 +47,7 @@ def typical(results: Sequence[Result]) -> Result:
 
 @dataclass
 class Bench:
+    name: str
     workload: Workload
     options: argparse.Namespace
     peak: float
@@ -74,50 +68,84 @@ class Bench:
         rounds = [[run() for run in contenders] for _ in range(self.options.rounds)]
         return list(zip(*rounds, strict=True))
 
+    def share_of_peak(self, result: Result) -> float:
+        return self.workload.flops / self.workload.tokens * result.tokens_per_s / self.peak
+
     def report(self, label: str, result: Result) -> None:
-        share = self.workload.flops / self.workload.tokens * result.tokens_per_s / self.peak
         show(
             label,
-            f"{result.tokens_per_s:8.1f} tokens/s {share:4.0%} of peak  "
+            f"{result.tokens_per_s:8.1f} tokens/s {self.share_of_peak(result):4.0%} of peak  "
             f"optimizer {result.optimizer_s:7.4f} s {result.peak_mib:6.0f} MiB",
         )
 
 
-def eager_setups(workload: Workload, every: bool) -> list[PeerSetup]:
-    """Micro-batches from the workload's own size up, or of `every` power of two."""
-    train = workload.config["train"]
-    least = 1 if every else train["micro_batch_size"]
-    return [
-        PeerSetup(processes, least << doublings)
-        for processes in (1, 2)
-        for doublings in range((train["batch_size"] // processes // least).bit_length())
-    ]
+def show_target(label: str, figure: str, target: str, *, met: bool) -> None:
+    show(label, f"{figure}; target {target}: {'met' if met else 'MISSED'}")
+
+
+def show_targets(bench: Bench, dtype: str, race: Race, peak_mib: float) -> None:
+    scores = race.scores
+    fastest = min(scores, key=lambda setup: scores[setup].speed)
+    speed, target = scores[fastest].speed, SPEED_TARGETS[dtype]
+    label, figure = f"{dtype} tokens per second", f"{speed} against {fastest}"
+    if dtype == "fp32":
+        share = bench.share_of_peak(typical(race.our_turns))
+        met = speed.median >= target or share >= FP32_PEAK_TARGET
+        either = f"{target}x or {FP32_PEAK_TARGET:.0%}"
+        show_target(label, f"{figure}, {share:.1%} of peak", either, met=met)
+    else:
+        show_target(label, figure, f"{target}x", met=speed.median >= target)
+
+    fastest = min(scores, key=lambda setup: scores[setup].optimizer)
+    speed, target = scores[fastest].optimizer, BF16_OPTIMIZER_TARGET
+    label, figure = f"{dtype} optimizer's speed", f"{speed} against {fastest}"
+    if dtype == "bf16":
+        show_target(label, figure, f"{target}x", met=speed.median >= target)
+    else:
+        show(label, figure)
+
+    peaks = {setup: scores[setup].theirs[-1].peak_mib for setup in scores if setup.processes == 1}
+    if not peaks:
+        show(f"{dtype} peak memory", f"{peak_mib:.0f} MiB; no set-up had one process")
+        return
+    leanest = min(peaks, key=peaks.__getitem__)
+    ratio = peak_mib / peaks[leanest]
+    label, figure = f"{dtype} peak memory", f"{peak_mib:.0f} MiB, {ratio:.3f}x against {leanest}"
+    if limit := MEMORY_TARGETS.get(bench.name):
+        show_target(label, figure, f"{limit}x", met=ratio <= limit)
+    else:
+        show(label, figure)
+
+
+def race_in(bench: Bench, dtype: str) -> None:
+    options = bench.options
+    workload = bench.workload.changed("train", dtype=dtype, steps=10**6)
+    workload = workload.changed("checkpoint", every_seconds=0)
+    setups = choose_setups(workload, options.setups)
+    with contextlib.closing(Muond(options.build, workload)) as ours:
+        race = Race(
+            ours,
+            launch=partial(Peer, options.python, workload),
+            rounds=options.rounds,
+            steps=STEPS_PER_TURN[bench.name],
+            at_once=options.at_once or AT_ONCE[bench.name],
+        )
+        race.run(setups)
+        peak_mib = ours.peak_mib_with_save()
+    bench.report(f"muond, {len(race.our_turns)} rounds", typical(race.our_turns))
+    for setup, score in sorted(race.scores.items(), key=lambda item: item[1].speed):
+        bench.report(f"{setup}, {len(score.theirs)} rounds", typical(score.theirs))
+    show_targets(bench, dtype, race, peak_mib)
 
 
 def against_peer(bench: Bench) -> None:
-    """Speed and memory against PyTorch"""
-    peer = partial(runs.run_peer, bench.options.python, bench.workload)
-    tried: dict[PeerSetup, Result] = {}
-
-    def try_out(setups: list[PeerSetup]) -> list[PeerSetup]:
-        for setup in setups:
-            tried[setup] = peer(setup)
-            bench.report(str(setup), tried[setup])
-        return sorted(tried, key=lambda setup: -tried[setup].tokens_per_s)
-
-    search = bench.options.search
-    eager = try_out(eager_setups(bench.workload, every=search == "all"))
-    to_compile = {"eager": [], "best": eager[:FINALISTS], "all": eager}[search]
-    finalists = try_out([replace(setup, compiled=True) for setup in to_compile])[:FINALISTS]
-
-    print(f"  medians of {bench.options.rounds} rounds:")
-    ours, *theirs = bench.in_turn(*(partial(peer, setup) for setup in finalists))
-    for label, results in zip(["muond", *finalists], [ours, *theirs], strict=True):
-        bench.report(str(label), typical(results))
-    memory = min(result.peak_mib for setup, result in tried.items() if setup.processes == 1)
-    show("tokens per second", str(min(Ratio.of("tokens_per_s", ours, one) for one in theirs)))
-    show("optimizer's speed", str(min(Ratio.of("optimizer_s", one, ours) for one in theirs)))
-    show("peak memory, one process", f"{typical(ours).peak_mib / memory:.2f}x")
+    """Speed and memory against PyTorch and DeepSpeed"""
+    for dtype in bench.options.dtypes:
+        if dtype == "bf16" and BF16_FLAGS.isdisjoint(Path("/proc/cpuinfo").read_text().split()):
+            print("  bf16 is not compared, since this processor cannot multiply it")
+        else:
+            print(f"  {dtype}, in tokens per second:", flush=True)
+            race_in(bench, dtype)
 
 
 def background_saves(bench: Bench) -> None:
@@ -208,22 +236,21 @@ def parse_options() -> argparse.Namespace:
     add = parser.add_argument
     add("text", type=Path, help="any text file of 100 kB or more to train on")
     add("--build", type=Path, default=runs.TESTS.parent / "build", help="with MUOND_TESTS on")
-    add("--python", type=Path, default=sys.executable, help="one that has torch and transformers")
+    add("--python", type=Path, default=sys.executable, help="with torch, transformers, deepspeed")
     add("--workloads", nargs="+", choices=STEPS, help="by default, each part has its own")
     add("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     add("--steps", type=int, help="per run, at least 2; by default each workload has its own")
     add("--rounds", type=int, default=5, help="how often the compared runs take turns")
-    add(
-        "--search",
-        choices=["eager", "best", "all"],
-        default="best",
-        help="compile no PyTorch set-up, the best three (the default), or all, at more sizes",
-    )
+    add("--dtypes", nargs="+", choices=SPEED_TARGETS, default=list(SPEED_TARGETS), help="for peer")
+    add("--setups", nargs="+", metavar="PATTERN", help="the peer's, such as 'torch-*-1x4' or '*'")
+    add("--at-once", type=int, help="how many of the peer's set-ups are in memory together")
     options = parser.parse_args()
     if options.steps is not None and options.steps < 2:
         parser.error("--steps must be at least 2, since the first step does not count")
     if options.rounds < 1:
         parser.error("--rounds must be at least 1")
+    if options.at_once is not None and options.at_once < 1:
+        parser.error("--at-once must be at least 1")
     for path in options.text, options.build / "bin/muond", options.build / "tests/bin/fma_peak":
         if not path.is_file():
             parser.error(f"{path} is missing")
@@ -238,7 +265,7 @@ def main() -> None:
     print(f"FMA peak {peak / 1e9:.0f} GFLOP/s; load {Path('/proc/loadavg').read_text().split()[0]}")
     for name in options.workloads or STEPS:
         workload = Workload.read(name, options.text, options.steps or STEPS[name])
-        bench = Bench(workload.changed("checkpoint", background=False), options, peak)
+        bench = Bench(name, workload.changed("checkpoint", background=False), options, peak)
         for part in options.parts:
             measure, usual = PARTS[part]
             if options.workloads or name in usual:
