@@ -27,7 +27,7 @@ def test_a_run_moves_between_processors(new_run, moves):
 
 def test_ranks_on_two_architectures_train_together(new_run):
     """Each repeats the other's micro-batches, even those that overflow into NaNs of unlike bits."""
-    keys = golden.CASES["refined_fp16"] | {"train.verify_every": 1}
+    keys = golden.SHORT | golden.CASES["refined_fp16"] | {"train.verify_every": 1}
     mixed, steady = new_run(keys), new_run(keys)
     train_side_by_side(mixed, "avx2", "neon")
     steady.train()
