@@ -57,6 +57,7 @@ typedef struct {
     float alpha, beta;
     bool symmetric; /* the result is known to be: one triangle may be computed, both are written */
     int64_t out_padding; /* unused elements after each row of `out` */
+    uint64_t b_version;  /* unless 0, `b` has the same values whenever it comes with this number */
 } mu_matmul;
 
 /*

@@ -30,6 +30,7 @@ typedef struct {
 typedef struct {
     mu_buffer weights;   /* in the run's dtype */
     mu_buffer gradients; /* fp32, and not zeroed; absent in a pass that only computes the loss */
+    uint64_t version;    /* of the weights, as mu_matmul takes it */
 } mu_layer_buffers;
 
 static inline mu_buffer mu_parameter_weights(mu_layer_buffers layer, const mu_parameter *parameter)

@@ -3,6 +3,11 @@
 #include "shard/bucket.h"
 #include "shard/process_group.h"
 
+#include <stdatomic.h>
+
+/* A device may outlive its weights, and see later ones at the same address. */
+static atomic_uint_fast64_t versions;
+
 static mu_weight_slot *slot_of(const mu_weights *weights, int layer)
 {
     const mu_sharding *sharding = weights->sharding;
@@ -217,6 +222,7 @@ static void fetch(mu_weights *weights, int layer)
     start_all_gather(weights, layer);
     slot->layer = weights->in_flight = layer;
     slot->stale = false;
+    slot->version = atomic_fetch_add(&versions, 1) + 1;
 }
 
 mu_buffer mu_weights_all_gather(mu_weights *weights, int layer, int next)
@@ -227,6 +233,11 @@ mu_buffer mu_weights_all_gather(mu_weights *weights, int layer, int next)
     if (next != MU_NO_LAYER)
         fetch(weights, next);
     return slot_of(weights, layer)->buffer;
+}
+
+uint64_t mu_weights_version(const mu_weights *weights, int layer)
+{
+    return slot_of(weights, layer)->version;
 }
 
 void mu_weights_invalidate(mu_weights *weights)

@@ -22,8 +22,9 @@
 
 typedef struct {
     mu_buffer buffer;
-    int layer;  /* the one that is in it or being all-gathered, or MU_NO_LAYER */
-    bool stale; /* its trained parameters have changed since */
+    int layer;        /* the one that is in it or being all-gathered, or MU_NO_LAYER */
+    bool stale;       /* its trained parameters have changed since */
+    uint64_t version; /* new in this process for each all-gather */
 } mu_weight_slot;
 
 typedef enum { MU_LATEST_WEIGHTS, MU_AVERAGED_WEIGHTS } mu_weight_source;
@@ -51,6 +52,9 @@ void mu_weights_free(mu_weights *weights);
 
 /* Returns a layer's working weights, and prefetches those of `next` (or MU_NO_LAYER). */
 mu_buffer mu_weights_all_gather(mu_weights *weights, int layer, int next);
+
+/* Of the weights that mu_weights_all_gather has just returned for a layer. */
+uint64_t mu_weights_version(const mu_weights *weights, int layer);
 
 /* Waits for any prefetch, and marks the working weights stale. Call it before masters change. */
 void mu_weights_invalidate(mu_weights *weights);

@@ -146,7 +146,7 @@ static block head_rows(const problem *p, mu_buffer buffer, int64_t at, int64_t s
 static void prefetch_rows(block rows)
 {
     for (int64_t row = 0; row < rows.rows; row++) {
-        for (int64_t at = 0; at < rows.columns; at += 64 / mu_dtype_size(rows.corner.dtype))
+        for (int64_t at = 0; at < rows.columns; at += CACHE_LINE / mu_dtype_size(rows.corner.dtype))
             prefetch(rows.corner, row * rows.stride + at);
     }
 }

@@ -6,6 +6,7 @@
 
 #include "base/common.h"
 #include "base/pool.h"
+#include "device/cpu/packed_weights.h"
 #include "device/device.h"
 
 #include <stdatomic.h>
@@ -24,7 +25,8 @@ struct mu_cpu {
     mu_pool *pool;     /* NULL in the view that a for_each job gets, which stays on its thread */
     int thread;        /* of such a view */
     float *scratch;    /* [threads, MU_CPU_SCRATCH] */
-    mu_cpu *root;      /* the device that a view is of, or itself */
+    mu_packed_weights *packed_weights; /* NULL in a view */
+    mu_cpu *root;                      /* the device that a view is of, or itself */
     atomic_bool matmul_failed;
 };
 

@@ -247,6 +247,8 @@ static void close_cpu(mu_device *device)
     mu_pool_destroy(cpu->pool);
     if (cpu->scratch)
         release(device, cpu->scratch, scratch_bytes(cpu), true);
+    if (cpu->packed_weights)
+        release(device, cpu->packed_weights, sizeof(mu_packed_weights), true);
     free(cpu);
 }
 
@@ -266,6 +268,7 @@ static mu_text bf16_products_of(const instruction_set *set)
 
 mu_device *mu_cpu_open(const char *instruction_set_name, int threads, mu_error *error)
 {
+    enum { PROGRAM_BYTES = 40 * MU_MIB }; /* with its libraries */
     bool by_library = !instruction_set_name && allows_amx() && mu_library_uses_amx();
     if (!instruction_set_name && !(instruction_set_name = mu_cpu_chosen_set(error)))
         return NULL;
@@ -308,9 +311,10 @@ mu_device *mu_cpu_open(const char *instruction_set_name, int threads, mu_error *
         .workers = threads,
         .logit_rows = 256,
         .capacity = mu_host_memory(),
-        .overhead = 40 * MU_MIB + scratch_bytes(cpu), /* the program and its libraries */
+        .overhead = PROGRAM_BYTES + scratch_bytes(cpu) + MU_PACKED_BYTES,
     };
     if ((cpu->scratch = allocate(&cpu->device, scratch_bytes(cpu), true, error)) &&
+        (cpu->packed_weights = allocate(&cpu->device, sizeof(mu_packed_weights), true, error)) &&
         (cpu->pool = mu_pool_create(threads, error)))
         return &cpu->device;
     close_cpu(&cpu->device);

@@ -3,53 +3,33 @@
  * with oneDNN for bf16 on a processor with AMX.
  */
 #include "device/cpu/library.h"
+#include "device/cpu/mirror.h"
 #include "device/cpu/panels.h"
 
 enum {
-    MAX_ROWS = 576,
     ROW_ALIGNMENT = 16,
     SYMMETRIC_COLUMNS = 192,
-    SMALLEST_AREA = 64 * 64, /* that is worth a task of its own */
-    PACKING_A = 16,          /* packing a row of `a` takes as long as this many more columns */
-    PACKING_B = 24,          /* and a column of `b` as this many more rows */
-    LIBRARY_THREADS = 4,     /* fixed, since the library's bits depend on a tile's shape */
+    PACKED_COLUMNS = 4 * PANEL, /* by one task */
+    SMALLEST_AREA = 64 * 64,    /* that is worth a task of its own */
+    LIBRARY_THREADS = 4,        /* fixed, since the library's bits depend on a tile's shape */
 };
 
-typedef struct {
-    float sums[MAX_ROWS * MAX_COLUMNS]; /* of a 16-bit result */
-    pack_buffers buffers;
-} scratch;
+/* What a tile costs beyond its own sums, as measured on Zen 4. */
+enum {
+    PACKING_A = 16,   /* more columns */
+    PACKING_B = 24,   /* more rows */
+    SHARED_ROW = 100, /* more columns, since prefetchers take the lines that a neighbour writes */
+};
 
-_Static_assert(sizeof(scratch) <= MU_CPU_SCRATCH * sizeof(float), "the scratch is large enough");
-_Static_assert(MAX_ROWS % SYMMETRIC_COLUMNS == 0, "the diagonal stays within one tile's rows");
+_Static_assert(sizeof(tile_scratch) <= MU_CPU_SCRATCH * sizeof(float), "the scratch is enough");
 
 typedef struct {
     mu_matmul call;
     mu_cpu *cpu;
     bool by_library;
+    float *packed; /* all of `b` in panels, or NULL */
     int64_t tile_rows, tile_columns;
 } tiling;
-
-/* Copies a tile's part of the lower triangle to the upper one. */
-static void mirror(mu_matrix result, mu_range rows, mu_range columns)
-{
-    if (rows.first > columns.first) {
-        transpose_block(block_of(result, columns, rows), block_of(result, rows, columns));
-        return;
-    }
-    EACH_VECTOR (at, n, columns.count) {
-        mu_range square = {columns.first + at, n};
-        mu_range below = {square.first + n, rows.count - at - n};
-        vector flipped[LANES] = {0};
-        block diagonal = block_of(result, square, square);
-        transpose_block((block){.corner = floats((float *)flipped), .stride = LANES}, diagonal);
-        for (int64_t i = 0; i < n; i++)
-            store(diagonal.corner, i * result.stride, n,
-                  choose(lane_numbers() > (float)i, flipped[i],
-                         load(diagonal.corner, i * result.stride, n)));
-        transpose_block(block_of(result, square, below), block_of(result, below, square));
-    }
-}
 
 static mu_matrix part_of(mu_matrix matrix, mu_range rows, mu_range columns)
 {
@@ -57,9 +37,12 @@ static mu_matrix part_of(mu_matrix matrix, mu_range rows, mu_range columns)
 }
 
 /* The library adds to fp32 sums in place. */
-static bool matmul_by_library(const mu_matmul *p, tile part, epilogue results, block sums)
+static bool matmul_by_library(const mu_matmul *p, tile part, epilogue results, tile_scratch *own)
 {
     mu_range terms = {0, p->k};
+    block sums = results.out;
+    if (p->out.dtype != MU_FP32)
+        sums = (block){floats(own->sums), MAX_COLUMNS, sums.rows, sums.columns};
     if (results.addend.corner.data && results.addend.corner.data != sums.corner.data)
         copy_block(sums, results.addend);
     bool ok =
@@ -92,7 +75,7 @@ static void tile_task(const void *arguments, mu_range task, int thread)
 {
     const tiling *tiles = arguments;
     const mu_matmul *p = &tiles->call;
-    scratch *own = (scratch *)(tiles->cpu->scratch + (int64_t)thread * MU_CPU_SCRATCH);
+    tile_scratch *own = (tile_scratch *)(tiles->cpu->scratch + (int64_t)thread * MU_CPU_SCRATCH);
     tile part = tile_at(tiles, task.first);
     if (part.rows.count == 0)
         return;
@@ -102,24 +85,22 @@ static void tile_task(const void *arguments, mu_range task, int thread)
                         .addend = block_of(addend, part.rows, part.columns),
                         .alpha = p->alpha,
                         .beta = p->beta};
-    block sums = results.out;
-    if (p->out.dtype != MU_FP32) {
-        sums.corner = floats(own->sums);
-        sums.stride = tiles->tile_columns;
-    }
     if (!tiles->by_library)
-        matmul_panels(p, part, tile_at(tiles, task.first + 1), results, sums, &own->buffers);
-    else if (!matmul_by_library(p, part, results, sums))
+        matmul_panels(p, tiles->packed, part, tile_at(tiles, task.first + 1), results, own);
+    else if (!matmul_by_library(p, part, results, own))
         atomic_store(&tiles->cpu->root->matmul_failed, true);
     if (p->symmetric)
-        mirror(out, part.rows, part.columns);
+        mirror(p->out, out.stride, part.rows, part.columns);
 }
 
 /* What the busiest thread does, counted in elements of the result. */
-static int64_t longest_share(const mu_matmul *p, int64_t rows, int64_t columns, int64_t threads)
+static int64_t longest_share(const tiling *tiles, int64_t rows, int64_t columns, int64_t threads)
 {
-    int64_t count = mu_divide_up(p->m, rows) * mu_divide_up(p->n, columns);
-    return mu_divide_up(count, threads) * (rows + PACKING_B) * (columns + PACKING_A);
+    int64_t down = mu_divide_up(tiles->call.m, rows), across = mu_divide_up(tiles->call.n, columns);
+    int64_t each = mu_divide_up(down * across, threads);
+    bool shares_rows = across > 1 && each % across != 0;
+    return (rows + (tiles->packed ? 0 : PACKING_B)) *
+           (each * (columns + PACKING_A) + (shares_rows ? SHARED_ROW : 0));
 }
 
 /* Of the cuts into a few tiles more than the fewest, takes the one that should end soonest. */
@@ -132,7 +113,7 @@ static void cut_tiles(tiling *tiles, int64_t threads)
         for (int64_t j = 0; j <= threads / (i + 1); j++) {
             int64_t rows = mu_round_up(mu_divide_up(p->m, down + i), ROW_ALIGNMENT);
             int64_t columns = mu_round_up(mu_divide_up(p->n, across + j), PANEL);
-            int64_t share = longest_share(p, rows, columns, threads);
+            int64_t share = longest_share(tiles, rows, columns, threads);
             if (share < best && (best == INT64_MAX || rows * columns >= SMALLEST_AREA)) {
                 best = share;
                 tiles->tile_rows = rows;
@@ -140,6 +121,31 @@ static void cut_tiles(tiling *tiles, int64_t threads)
             }
         }
     }
+}
+
+static void pack_task(const void *arguments, mu_range task, int thread)
+{
+    const tiling *tiles = arguments;
+    const mu_matmul *p = &tiles->call;
+    int64_t across = mu_divide_up(p->n, PACKED_COLUMNS);
+    mu_range terms = slice_terms(p, task.first / across);
+    mu_range columns = mu_range_piece(p->n, PACKED_COLUMNS, task.first % across);
+    pack_panels(panels_within(tiles->packed, p, terms, columns), p, terms, columns);
+}
+
+/* Sets `packed` if `b` is weights that are kept so, and packs them if they have changed. */
+static void use_packed_weights(tiling *tiles)
+{
+    const mu_matmul *p = &tiles->call;
+    int64_t bytes = depth_of(p, p->k) * mu_round_up(p->n, PANEL) * (int64_t)sizeof(word);
+    mu_packed_matrix *kept = mu_packed_weights_find(tiles->cpu->packed_weights, p, bytes);
+    if (!kept)
+        return;
+    tiles->packed = kept->panels;
+    if (kept->version != p->b_version)
+        mu_cpu_launch(&tiles->cpu->device, slice_count(p) * mu_divide_up(p->n, PACKED_COLUMNS), 1,
+                      pack_task, tiles);
+    kept->version = p->b_version;
 }
 
 static void matmul(mu_device *device, const mu_matmul *call)
@@ -151,6 +157,8 @@ static void matmul(mu_device *device, const mu_matmul *call)
                     .tile_rows = MAX_ROWS,
                     .tile_columns = SYMMETRIC_COLUMNS};
     int threads = cpu->pool ? cpu->threads : 1;
+    if (cpu->packed_weights && !tiles.by_library)
+        use_packed_weights(&tiles);
     if (!call->symmetric)
         cut_tiles(&tiles, tiles.by_library ? LIBRARY_THREADS : threads);
     mu_cpu_launch(

@@ -87,6 +87,11 @@ INLINE int64_t words_for(mu_dtype dtype, int64_t terms)
     return is_paired(dtype) ? (terms + 1) / 2 : terms;
 }
 
+INLINE int64_t terms_in(mu_dtype dtype, int64_t count)
+{
+    return is_paired(dtype) ? 2 * count : count;
+}
+
 /* The rows and columns of a block, counted in words. */
 INLINE block in_words(block from, direction terms)
 {
@@ -111,9 +116,9 @@ INLINE vector load_words(block from, direction terms, int64_t row, int64_t at)
 /* The part of a block that makes a square of words from that row and column on, or less. */
 INLINE block square_at(block from, direction terms, int64_t row, int64_t at)
 {
-    int64_t height = LANES, width = LANES;
-    if (is_paired(from.corner.dtype))
-        *(terms == ALONG_ROWS ? &width : &height) *= 2;
+    int64_t extent = terms_in(from.corner.dtype, LANES);
+    int64_t height = terms == DOWN_COLUMNS ? extent : LANES;
+    int64_t width = terms == ALONG_ROWS ? extent : LANES;
     return block_within(from, mu_range_piece(from.rows, height, row / LANES),
                         mu_range_piece(from.columns, width, at / LANES));
 }

@@ -38,6 +38,8 @@ typedef int32_t mask __attribute__((vector_size(4 * LANES)));
 typedef uint32_t words __attribute__((vector_size(4 * LANES)));
 typedef uint16_t halves __attribute__((vector_size(2 * LANES)));
 
+enum { CACHE_LINE = 64 };
+
 /* Steps `at` through [0, count) by vectors; `n` is the number of lanes in use. */
 #define EACH_VECTOR(at, n, count) \
     for (int64_t at = 0, n; ((n) = mu_min((count) - (at), LANES)) > 0; (at) += LANES)

@@ -30,7 +30,8 @@ static void apply(mu_linear l, columns out, columns in, mu_buffer addend, float 
                                                  .addend = addend,
                                                  .alpha = alpha,
                                                  .beta = 1,
-                                                 .out_padding = out.stride - width});
+                                                 .out_padding = out.stride - width,
+                                                 .b_version = l.layer.version});
 }
 
 static void project(mu_linear l, columns y, columns x, mu_buffer addend, float alpha)

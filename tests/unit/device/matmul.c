@@ -68,16 +68,17 @@ static void small_and_aligned_shapes(test_case *t)
 
 static void shapes_of_several_tiles(test_case *t)
 {
-    static const sizes shapes[] = {
-        {1100, 5, 9}, {5, 1100, 9}, {7, 33, 1101}, {131, 150, 5}, {53, 70, 270}};
+    static const sizes shapes[] = {{1100, 5, 9},  {5, 1100, 9},  {7, 33, 1101},
+                                   {131, 150, 5}, {53, 70, 270}, {13, 130, 1026}};
     for (int i = 0; i < 4 * MU_COUNT(shapes); i++)
         check_general(t, shapes[i / 4], i);
 }
 
 static void symmetric_results_are_mirrored_exactly(test_case *t)
 {
-    static const sizes shapes[] = {{1, 1, 5},    {18, 18, 1101}, {18, 18, 1101}, {64, 64, 16},
-                                   {54, 54, 31}, {131, 131, 7},  {128, 128, 8},  {595, 595, 1}};
+    static const sizes shapes[] = {{1, 1, 5},     {18, 18, 1101}, {18, 18, 1101},
+                                   {64, 64, 16},  {54, 54, 31},   {131, 131, 7},
+                                   {128, 128, 8}, {595, 595, 1},  {210, 210, 530}};
     for (int i = 0; i < MU_COUNT(shapes); i++) {
         mu_matmul p = {.m = shapes[i].m, .n = shapes[i].n, .k = shapes[i].k, .symmetric = true};
         tensor x = operand(t, &p.a, p.m, p.k, i % 2);
@@ -111,6 +112,51 @@ static void jobs_give_the_bits_of_plain_calls(test_case *t)
         assert_memory_equal(jobs[i].out.data, p.out.data, p.m * p.n * mu_dtype_size(t->dtype));
 }
 
+/* Packed copies of `b` must give the bits of `b` itself, and follow its version. */
+static void weights_are_packed_once_for_each_version(test_case *t)
+{
+    static const sizes shapes[] = {{7, 3, 1}, {53, 450, 270}, {20, 70, 1101}};
+    for (int i = 0; i < 2 * MU_COUNT(shapes); i++) {
+        mu_matmul p = {shapes[i / 2].m, shapes[i / 2].n, shapes[i / 2].k, .alpha = 1};
+        operand(t, &p.a, p.m, p.k, false);
+        tensor b = operand(t, &p.b, p.k, p.n, i % 2);
+        size_t bytes = (size_t)(p.m * p.n) * sizeof(float);
+        mu_buffer plain = test_blank(t, MU_FP32, p.m * p.n).buffer;
+        mu_matmul versioned = p;
+        versioned.out = test_blank(t, MU_FP32, p.m * p.n).buffer;
+        p.out = plain;
+        for (versioned.b_version = 1; versioned.b_version <= 2; versioned.b_version++) {
+            t->ops->matmul(t->device, &p);
+            t->ops->matmul(t->device, &versioned);
+            assert_memory_equal(versioned.out.data, plain.data, bytes);
+            tensor_set(b, b.count - 1, b.plain[b.count - 1] + 1); /* it is not read again */
+            t->ops->matmul(t->device, &versioned);
+            assert_memory_equal(versioned.out.data, plain.data, bytes);
+        }
+    }
+}
+
+static void weights_that_do_not_fit_are_read_each_time(test_case *t)
+{
+    enum { MATRICES = 1100 };
+    tensor a = test_random(t, t->dtype, 1, 1), b = test_random(t, t->dtype, MATRICES, 1);
+    tensor out = test_blank(t, MU_FP32, MATRICES);
+    for (int i = 0; i < 2 * MATRICES; i++) {
+        int at = i % MATRICES;
+        tensor_set(b, at, b.plain[at] + 1);
+        t->ops->matmul(t->device, &(mu_matmul){.m = 1,
+                                               .n = 1,
+                                               .k = 1,
+                                               .a = {a.buffer, 1},
+                                               .b = {mu_buffer_at(b.buffer, at), 1},
+                                               .out = mu_buffer_at(out.buffer, at),
+                                               .alpha = 1,
+                                               .b_version = 1});
+        out.plain[at] = a.plain[0] * b.plain[at];
+    }
+    test_expect(t, out, TOLERANCE);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -119,6 +165,8 @@ int main(void)
         TEST_CASE(shapes_of_several_tiles),
         TEST_CASE(symmetric_results_are_mirrored_exactly),
         TEST_CASE(jobs_give_the_bits_of_plain_calls),
+        TEST_CASE(weights_are_packed_once_for_each_version),
+        TEST_CASE(weights_that_do_not_fit_are_read_each_time),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
