@@ -79,12 +79,15 @@ class Contender(ABC):
 class Muond(Contender):
     """One rank on all cores, which is paused between its turns."""
 
-    def __init__(self, build: Path, workload: Workload) -> None:
-        super().__init__("muond", workload)
+    def __init__(self, build: Path, workload: Workload, changes: Sequence[str] = ()) -> None:
+        """Each of the `changes` is a KEY=VALUE for --set."""
+        super().__init__("muond-also" if changes else "muond", workload)
         config = workload.changed("train", threads=CORES).write(self.folder)
-        self.launch([build / "bin/muond", "--config", config, "--run-dir", self.folder / "run"])
+        flags = ["--config", config, "--run-dir", self.folder / "run"]
+        self.launch([build / "bin/muond", *flags, *(f"--set={change}" for change in changes)])
         self.client = self.resources.enter_context(self.connect())
-        self.client.pause()
+        if self.client.pause()["step"] == 0:
+            self.take_steps(1)  # which does not count
 
     def connect(self) -> muond.Client:
         while self.processes[0].poll() is None:

@@ -79,39 +79,51 @@ class Score:
 
 
 @dataclass
-class Race:
-    ours: Muond
-    launch: Callable[[Setup], Peer]
-    rounds: int
-    steps: int  # in a turn
-    at_once: int  # set-ups that are alive
-    scores: dict[Setup, Score] = field(default_factory=dict)
-    our_turns: list[Result] = field(default_factory=list)
+class Entry:
+    """One set-up of muond, and how it has done against each of the peer's."""
 
-    def play_round(self, peers: list[Peer]) -> None:
-        """muond's turn is in the middle, and every other round runs backwards, against drift."""
-        order: list[Contender] = [*peers[1::2], self.ours, *peers[::2]]
-        if len(self.our_turns) % 2:
-            order.reverse()
-        turns = {contender: contender.take_steps(self.steps) for contender in order}
-        self.our_turns.append(turns[self.ours])
+    muond: Muond
+    turns: list[Result] = field(default_factory=list)
+    scores: dict[Setup, Score] = field(default_factory=dict)
+
+    def record(self, turns: dict[Contender, Result], peers: Sequence[Peer]) -> None:
+        self.turns.append(turns[self.muond])
         for peer in peers:
             score = self.scores.setdefault(peer.setup, Score())
             score.theirs.append(turns[peer])
-            score.ours.append(turns[self.ours])
+            score.ours.append(turns[self.muond])
+
+
+@dataclass
+class Race:
+    entries: list[Entry]  # the first decides who is behind
+    launch: Callable[[Setup], Peer]
+    rounds: int
+    steps: int  # in a turn
+    at_once: int  # set-ups of the peer that are alive
+
+    def play_round(self, number: int, peers: list[Peer]) -> None:
+        """muond's turn is in the middle, and every other round runs backwards, against drift."""
+        ours = [entry.muond for entry in self.entries]
+        order: list[Contender] = [*peers[1::2], *ours, *peers[::2]]
+        if number % 2 == 0:
+            order.reverse()
+        turns = {contender: contender.take_steps(self.steps) for contender in order}
+        for entry in self.entries:
+            entry.record(turns, peers)
         speeds = ", ".join(f"{one.name} {turn.tokens_per_s:.1f}" for one, turn in turns.items())
-        print(f"  round {len(self.our_turns)}: {speeds}", flush=True)
+        print(f"  round {number}: {speeds}", flush=True)
 
     def is_done(self, setup: Setup) -> bool:
-        score = self.scores[setup]
-        return len(score.theirs) == self.rounds or score.is_behind(list(self.scores.values()))
+        scores = self.entries[0].scores
+        score = scores[setup]
+        return len(score.theirs) == self.rounds or score.is_behind(list(scores.values()))
 
     def run(self, setups: Sequence[Setup]) -> None:
         """Nobody's first step counts, and nobody starts or compiles during another's turn."""
         waiting, peers = iter(setups), list[Peer]()
-        self.ours.take_steps(1)
         with contextlib.ExitStack() as alive:
-            while True:
+            for number in itertools.count(1):
                 new = [
                     alive.enter_context(contextlib.closing(self.launch(setup)))
                     for setup in itertools.islice(waiting, self.at_once - len(peers))
@@ -120,7 +132,7 @@ class Race:
                     peer.take_steps(1)
                 if not (peers := peers + new):
                     return
-                self.play_round(peers)
+                self.play_round(number, peers)
                 for peer in [peer for peer in peers if self.is_done(peer.setup)]:
                     peers.remove(peer)
                     peer.close()

@@ -18,7 +18,7 @@ from pathlib import Path
 
 import runs
 from contenders import Muond, Peer
-from race import Race, choose_setups
+from race import Entry, Race, choose_setups
 from runs import MuondResult, Ratio, Result, Workload
 
 STEPS = {"tiny": 21, "small": 7, "smollm2-135m": 2}
@@ -83,13 +83,13 @@ def show_target(label: str, figure: str, target: str, *, met: bool) -> None:
     show(label, f"{figure}; target {target}: {'met' if met else 'MISSED'}")
 
 
-def show_targets(bench: Bench, dtype: str, race: Race, peak_mib: float) -> None:
-    scores = race.scores
+def show_targets(bench: Bench, dtype: str, entry: Entry, peak_mib: float) -> None:
+    scores = entry.scores
     fastest = min(scores, key=lambda setup: scores[setup].speed)
     speed, target = scores[fastest].speed, SPEED_TARGETS[dtype]
     label, figure = f"{dtype} tokens per second", f"{speed} against {fastest}"
     if dtype == "fp32":
-        share = bench.share_of_peak(typical(race.our_turns))
+        share = bench.share_of_peak(typical(entry.turns))
         met = speed.median >= target or share >= FP32_PEAK_TARGET
         either = f"{target}x or {FP32_PEAK_TARGET:.0%}"
         show_target(label, f"{figure}, {share:.1%} of peak", either, met=met)
@@ -122,20 +122,28 @@ def race_in(bench: Bench, dtype: str) -> None:
     workload = bench.workload.changed("train", dtype=dtype, steps=10**6)
     workload = workload.changed("checkpoint", every_seconds=0)
     setups = choose_setups(workload, options.setups)
-    with contextlib.closing(Muond(options.build, workload)) as ours:
-        race = Race(
-            ours,
+    with contextlib.ExitStack() as alive:
+        entries = [
+            Entry(alive.enter_context(contextlib.closing(Muond(options.build, workload, changes))))
+            for changes in ([[], options.also] if options.also else [[]])
+        ]
+        Race(
+            entries,
             launch=partial(Peer, options.python, workload),
             rounds=options.rounds,
             steps=STEPS_PER_TURN[bench.name],
             at_once=options.at_once or AT_ONCE[bench.name],
-        )
-        race.run(setups)
-        peak_mib = ours.peak_mib_with_save()
-    bench.report(f"muond, {len(race.our_turns)} rounds", typical(race.our_turns))
-    for setup, score in sorted(race.scores.items(), key=lambda item: item[1].speed):
+        ).run(setups)
+        peaks = [entry.muond.peak_mib_with_save() for entry in entries]
+    for entry in entries:
+        bench.report(f"{entry.muond.name}, {len(entry.turns)} rounds", typical(entry.turns))
+    for setup, score in sorted(entries[0].scores.items(), key=lambda item: item[1].speed):
         bench.report(f"{setup}, {len(score.theirs)} rounds", typical(score.theirs))
-    show_targets(bench, dtype, race, peak_mib)
+    show_targets(bench, dtype, entries[0], peaks[0])
+    if options.also:
+        print(f"  muond-also, with {' '.join(options.also)}:")
+        show("against muond", str(Ratio.of("tokens_per_s", entries[1].turns, entries[0].turns)))
+        show_targets(bench, dtype, entries[1], peaks[1])
 
 
 def against_peer(bench: Bench) -> None:
@@ -243,6 +251,7 @@ def parse_options() -> argparse.Namespace:
     add("--rounds", type=int, default=5, help="how often the compared runs take turns")
     add("--dtypes", nargs="+", choices=SPEED_TARGETS, default=list(SPEED_TARGETS), help="for peer")
     add("--setups", nargs="+", metavar="PATTERN", help="the peer's, such as 'torch-*-1x4' or '*'")
+    add("--also", nargs="+", metavar="KEY=VALUE", help="race a second muond with these settings")
     add("--at-once", type=int, help="how many of the peer's set-ups are in memory together")
     options = parser.parse_args()
     if options.steps is not None and options.steps < 2:
