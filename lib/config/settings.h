@@ -52,7 +52,7 @@ typedef struct {
         mu_attention_method attention;
         enum { MU_PLACEMENT_AUTO, MU_PLACEMENT_OFF } placement;
         double epochs, grad_clip, z_loss, hang_seconds;
-        bool recompute;
+        bool recompute, recompute_mlp;
         json_t *freeze;
     } train;
     mu_lora lora;

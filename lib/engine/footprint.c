@@ -43,6 +43,8 @@ static mu_text remedies(const mu_trainer *trainer, shortage lacking)
         const char *text;
     } options[] = {
         {of_device && settings->train.micro_batch_size > 1, "a smaller train.micro_batch_size, "},
+        {of_device && !settings->train.recompute && !settings->train.recompute_mlp,
+         "train.recompute_mlp, "},
         {of_device && !settings->train.recompute, "train.recompute, "},
         {of_device && settings->train.zero_stage < 3, "a higher train.zero_stage, "},
         {of_device && settings->train.dtype == MU_FP32, "train.dtype bf16, "},

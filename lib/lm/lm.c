@@ -48,6 +48,7 @@ static mu_layers *create_layers(const mu_model *table, json_t *values, const mu_
                                       .max_samples = settings->train.micro_batch_size,
                                       .seq_len = settings->data.seq_len,
                                       .recompute = settings->train.recompute,
+                                      .recompute_mlp = settings->train.recompute_mlp,
                                       .attention = settings->train.attention};
     mu_transformer *transformer = mu_transformer_create(&config, options, error);
     return transformer ? &transformer->layers : NULL;

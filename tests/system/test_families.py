@@ -89,7 +89,9 @@ def test_a_family_has_the_same_bits_on_any_ranks(new_run, family, dtype):
     steady, moved = (tune_on_conversations(new_run, family, keys) for _ in range(2))
     steady.train()
     moved.edit({"train.zero_stage": 3, "train.recompute": True}).train("--until", 2, ranks=3)
-    moved.edit({"train.zero_stage": 1, "train.recompute": False}).train(ranks=2)
+    moved.edit(
+        {"train.zero_stage": 1, "train.recompute": False, "train.recompute_mlp": True}
+    ).train(ranks=2)
     assert_same_run(moved, steady)
 
 

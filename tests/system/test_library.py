@@ -104,6 +104,7 @@ def test_a_host_keeps_its_process(prefix, new_run):
         ("data.token_dtype", "uint16", "has its own samples"),
         ("train.attention", "fused", "computes its model itself"),
         ("train.recompute", True, "keeps its own activations"),
+        ("train.recompute_mlp", True, "keeps its own activations"),
         ("train.zero_stage", 3, "needs all its weights at once"),
         ("lora.rank", 4, "may add adapters to its model itself"),
         ("device", "cuda", "the program's tensors are on cpu"),

@@ -86,6 +86,7 @@ def test_stages_and_rank_counts(new_run, dtype):
     steady.train()
     for until, stage, ranks in [(2, 3, 2), (4, 1, 3), (6, 2, 5), (8, 3, 1)]:
         moving.edit({"train.zero_stage": stage, "train.recompute": ranks < 3})
+        moving.edit({"train.recompute_mlp": ranks >= 3})
         moving.train("--until", until, ranks=ranks)
     assert_same_run(moving, steady)
     assert moving.checkpoint().tensors[f"{Q_PROJ}.lora_B.weight"].any()

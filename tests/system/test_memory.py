@@ -63,6 +63,14 @@ def test_each_stage_shards_more(new_run):
     assert all(a["total"] > b["total"] for a, b in zip(few, many, strict=True))
 
 
+def test_recompute_mlp_keeps_the_gate_and_up_projections_of_one_layer(new_run):
+    kept, redone = (
+        planned(new_run(HUGE | {"train.recompute_mlp": on}), "--ranks", 512) for on in (False, True)
+    )
+    layer = 4096 * 2 * HUGE["model"]["intermediate_size"] * 2 / 2**20
+    assert kept["total"] - redone["total"] == pytest.approx(79 * layer, abs=0.2)
+
+
 def test_idle_time(new_run):
     run = new_run({"train.batch_size": 6, "train.micro_batch_size": 1, "data.seq_len": 300})
     idle = [planned(run, "--ranks", ranks)["idle"] for ranks in (1, 3, 4, 12)]
@@ -73,5 +81,6 @@ def test_a_run_that_cannot_fit_is_refused_with_what_would_help(new_run):
     run = new_run(HUGE | {"model.num_hidden_layers": 1000})
     for flags in ([], ["--check"]):
         log = run.train(*flags, expect=78)
-        assert "train.recompute" in log and "train.zero_stage" in log
+        assert "train.recompute_mlp, train.recompute, " in log and "train.zero_stage" in log
+        assert "or more nodes" in log
     assert not run.dir.exists()

@@ -123,10 +123,12 @@ def test_16_bit_momentum_saved_as_fp32(new_run, stage, dtype):
 
 @pytest.mark.parametrize("dtype", ["fp32", "bf16"])
 def test_recompute(new_run, dtype):
-    kept, redone = (new_run({"train.dtype": dtype, "train.recompute": on}) for on in (False, True))
+    kept = new_run({"train.dtype": dtype})
     kept.train()
-    redone.edit({"train.zero_stage": 3}).train(ranks=2)
-    assert_same_run(redone, kept)
+    for keys in (["recompute"], ["recompute_mlp"], ["recompute", "recompute_mlp"]):
+        redone = new_run({"train.dtype": dtype} | {f"train.{key}": True for key in keys})
+        redone.edit({"train.zero_stage": 3}).train(ranks=2)
+        assert_same_run(redone, kept)
 
 
 def test_more_ranks_than_rows_or_micro_batches(new_run):

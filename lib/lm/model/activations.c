@@ -70,7 +70,8 @@ void mu_transformer_take_memory(mu_transformer *model, mu_memory *memory)
                 mu_memory_take(memory, MU_MEMORY_ACTIVATIONS, MU_FP32, tokens * config->heads);
             saved.attended = per_token(model, memory, queries);
             saved.middle = per_token(model, memory, hidden);
-            saved.gate_up = per_token(model, memory, 2 * config->intermediate_size);
+            if (layer == 0 || !model->options.recompute_mlp)
+                saved.gate_up = per_token(model, memory, 2 * config->intermediate_size);
             if (config->family->post_norms) {
                 saved.attention_out = per_token(model, memory, hidden);
                 saved.mlp_out = per_token(model, memory, hidden);

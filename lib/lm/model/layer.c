@@ -253,6 +253,14 @@ void mu_decoder_forward(const mu_transformer_layer *layer, const mu_activations 
                     model->inner, saved->middle);
 }
 
+/* Whether a later layer's forward pass has taken the buffer since this one's. */
+static bool lost_gate_up(const mu_transformer_layer *layer)
+{
+    const mu_transformer *model = layer->model;
+    return model->options.recompute_mlp && !model->options.recompute &&
+           layer->index < model->config.layers - 1;
+}
+
 void mu_decoder_backward(const mu_transformer_layer *layer, const mu_activations *saved)
 {
     const mu_transformer *model = layer->model;
@@ -262,6 +270,8 @@ void mu_decoder_backward(const mu_transformer_layer *layer, const mu_activations
     mu_buffer qkv = model->qkv_gradient;
     int64_t tokens = tokens_of(layer);
 
+    if (lost_gate_up(layer))
+        norm_and_project(layer, MU_LAYER_MLP_NORM, MU_LAYER_GATE, saved->gate_up, saved->middle);
     mu_buffer dy = post_norm_backward(layer, MU_LAYER_MLP_POST_NORM, saved->mlp_out);
     mu_linear_input_backward(projection(layer, MU_LAYER_DOWN), model->inner, dy);
     (config->family->gelu ? device->ops->geglu_backward : device->ops->swiglu_backward)(

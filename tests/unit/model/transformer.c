@@ -27,7 +27,7 @@ typedef struct {
 typedef struct {
     mu_dtype dtype;
     int threads, stage;
-    bool recompute;
+    bool recompute, recompute_mlp;
 } settings;
 
 typedef struct {
@@ -128,7 +128,8 @@ static void start(engine *fixture, const example *e, settings with)
                                       .dtype = with.dtype,
                                       .max_samples = SAMPLES + 1,
                                       .seq_len = SEQ_LEN,
-                                      .recompute = with.recompute};
+                                      .recompute = with.recompute,
+                                      .recompute_mlp = with.recompute_mlp};
     fixture->model = mu_transformer_create(&e->config, options, &error);
     assert_non_null(fixture->model);
     assert_true(mu_weights_init(&fixture->weights, &fixture->sharding, &e->layout, &error));
@@ -215,6 +216,9 @@ static void compare_with_reference(example *e)
                          e->reference.gradients[i], size_of(e, i));
         expect_same_bits(e, &fixture,
                          (settings){.dtype = dtype, .threads = 2, .stage = 2, .recompute = true});
+        expect_same_bits(
+            e, &fixture,
+            (settings){.dtype = dtype, .threads = 1, .stage = 2, .recompute_mlp = true});
         expect_same_bits(e, &fixture, (settings){.dtype = dtype, .threads = 3, .stage = 3});
         stop(&fixture);
     }
