@@ -22,8 +22,8 @@ SHORT = {"train.steps": 3, "train.batch_size": 3, "schedule.warmup_steps": 1}
 # Every size is past one tile or block of the kernels, and is a multiple of none.
 WIDE = {
     "model.vocab_size": 601,
-    "model.hidden_size": 150,
-    "model.intermediate_size": 1061,
+    "model.hidden_size": 197,
+    "model.intermediate_size": 541,
     "model.num_hidden_layers": 1,
     "model.num_attention_heads": 1,
     "model.head_dim": 134,
