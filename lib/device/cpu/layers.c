@@ -136,9 +136,9 @@ INLINE vector sigmoid(vector x)
 }
 
 /* Both activations are x sigmoid(u), where u is x for SiLU. The slope is du / dx. */
-static void glu_range(const void *arguments, mu_range rows, int thread)
+INLINE void glu_rows(glu_arguments with, mu_range rows)
 {
-    glu_arguments with = *(const glu_arguments *)arguments;
+    with.gate_up.dtype = with.out.dtype; /* as it is; this spares the branches for other dtypes */
     for (int64_t row = rows.first; row < rows.first + rows.count; row++) {
         int64_t outs = row * with.width, gates = 2 * outs, ups = gates + with.width;
         int64_t next = ups + with.width; /* the next row is fetched during this one */
@@ -162,6 +162,12 @@ static void glu_range(const void *arguments, mu_range rows, int thread)
             store(with.out, outs + at, n, activation * up);
         }
     }
+}
+
+static void glu_range(const void *arguments, mu_range rows, int thread)
+{
+    glu_arguments with = *(const glu_arguments *)arguments;
+    FOR_DTYPE(with.out.dtype, glu_rows(with, rows));
 }
 
 static void glu(mu_device *device, int64_t rows, glu_arguments with)

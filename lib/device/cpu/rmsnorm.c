@@ -4,7 +4,7 @@
 #include <math.h>
 
 /* The weight's gradient is summed within blocks of rows, and then over the blocks in order. */
-enum { BLOCK_ROWS = 64 };
+enum { BLOCK_ROWS = 64, AHEAD = 4 /* rows that are being fetched */ };
 
 typedef struct {
     mu_rmsnorm_shape shape;
@@ -24,15 +24,23 @@ INLINE vector gain(const rmsnorm_arguments *with, int64_t at, int64_t n)
     return load(with->weight, at, n) + with->shape.weight_offset;
 }
 
-static void rmsnorm_range(const void *arguments, mu_range rows, int thread)
+/* All buffers have the dtype of `in`. Saying so lets the compiler drop the others' branches. */
+INLINE rmsnorm_arguments of_one_dtype(rmsnorm_arguments with)
 {
-    rmsnorm_arguments with = *(const rmsnorm_arguments *)arguments;
+    with.weight.dtype = with.out.dtype = with.in_gradient.dtype = with.in.dtype;
+    return with;
+}
+
+INLINE void forward_rows(rmsnorm_arguments with, mu_range rows)
+{
     mu_rmsnorm_shape shape = with.shape;
     for (int64_t row = rows.first; row < rows.first + rows.count; row++) {
         for (int64_t segment = 0; segment < shape.segments; segment++) {
             int64_t start = row * shape.stride + segment * shape.width;
             row_sum squares = {0};
             EACH_VECTOR (at, n, shape.width) {
+                prefetch(with.in, start + AHEAD * shape.stride + at);
+                prefetch(with.out, start + AHEAD * shape.stride + at);
                 vector x = load(with.in, start + at, n);
                 row_sum_add(&squares, x, x);
             }
@@ -42,6 +50,12 @@ static void rmsnorm_range(const void *arguments, mu_range rows, int thread)
                       load(with.in, start + at, n) * scale * gain(&with, at, n));
         }
     }
+}
+
+static void rmsnorm_range(const void *arguments, mu_range rows, int thread)
+{
+    rmsnorm_arguments with = *(const rmsnorm_arguments *)arguments;
+    FOR_DTYPE(with.in.dtype, forward_rows(of_one_dtype(with), rows));
 }
 
 static void rmsnorm(mu_device *device, mu_buffer out, mu_buffer in, mu_buffer weight,
@@ -58,6 +72,8 @@ INLINE void backward_vector(const rmsnorm_arguments *with, int64_t start, mu_buf
     int64_t width = with->shape.width;
     row_sum squares = {0}, products = {0};
     EACH_VECTOR (at, n, width) {
+        prefetch(with->out, start + AHEAD * with->shape.stride + at);
+        prefetch(with->in_gradient, start + AHEAD * with->shape.stride + at);
         vector x = load(with->in, start + at, n);
         row_sum_add(&squares, x, x);
         row_sum_add(&products, load(with->out, start + at, n) * gain(with, at, n), x);
@@ -75,9 +91,8 @@ INLINE void backward_vector(const rmsnorm_arguments *with, int64_t start, mu_buf
     }
 }
 
-static void rmsnorm_backward_range(const void *arguments, mu_range rows, int thread)
+INLINE void backward_rows(rmsnorm_arguments with, mu_range rows)
 {
-    rmsnorm_arguments with = *(const rmsnorm_arguments *)arguments;
     float *sums = with.block_sums + rows.first / BLOCK_ROWS * with.shape.width;
     memset(sums, 0, (size_t)with.shape.width * sizeof *sums);
     for (int64_t row = rows.first; row < rows.first + rows.count; row++) {
@@ -85,6 +100,12 @@ static void rmsnorm_backward_range(const void *arguments, mu_range rows, int thr
             backward_vector(&with, row * with.shape.stride + segment * with.shape.width,
                             floats(sums));
     }
+}
+
+static void rmsnorm_backward_range(const void *arguments, mu_range rows, int thread)
+{
+    rmsnorm_arguments with = *(const rmsnorm_arguments *)arguments;
+    FOR_DTYPE(with.in.dtype, backward_rows(of_one_dtype(with), rows));
 }
 
 static int64_t rmsnorm_workspace(const mu_device *device, mu_rmsnorm_shape shape)
