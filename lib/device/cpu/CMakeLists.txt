@@ -1,4 +1,4 @@
-add_library(mu_cpu STATIC cpu.c digest.c library.c packed_weights.c)
+add_library(mu_cpu STATIC cpu.c digest.c instruction_sets.c library.c packed_weights.c)
 target_link_libraries(mu_cpu PUBLIC mu_device PRIVATE ${CMAKE_DL_LIBS})
 
 # The kernels that only activations go through, and the rest.

@@ -5,112 +5,14 @@
 #include "device/cpu/library.h"
 
 #include <sys/mman.h>
-#include <sys/utsname.h>
 
 #if defined(__x86_64__)
 #include <xmmintrin.h>
 #endif
 
-#define INSTALLER(part, set) MU_CPU_NAME(part, set),
-
-/* The name of the kernels that are compiled without any option. */
-#if defined(__aarch64__)
-#define BASELINE "neon"
-#else
-#define BASELINE "generic"
-#endif
-
-typedef struct {
-    const char *name;
-    bool (*supported)(void);
-    void (*installers[8])(mu_device_ops *ops);
-} instruction_set;
-
-#if defined(__x86_64__)
-static bool has_avx2(void)
-{
-    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-}
-
-static bool has_avx512(void)
-{
-    return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-}
-
-static bool has_avx512_bf16(void)
-{
-    return has_avx512() && __builtin_cpu_supports("avx512bf16");
-}
-#endif
-
-static const instruction_set instruction_sets[] = {
-#if defined(__x86_64__)
-    /* It rounds to bf16 in its own way, which must not reach the state of an fp32 run. */
-    {"avx512_bf16",
-     has_avx512_bf16,
-     {MU_CPU_MODEL_PARTS(INSTALLER, avx512_bf16) MU_CPU_STATE_PARTS(INSTALLER, avx512)}},
-    {"avx512", has_avx512, {MU_CPU_PARTS(INSTALLER, avx512)}},
-    {"avx2", has_avx2, {MU_CPU_PARTS(INSTALLER, avx2)}},
-#endif
-    {BASELINE, NULL, {MU_CPU_PARTS(INSTALLER, generic)}},
-};
-
-/* What MUOND_CPU may be on any architecture, so that a mixed fleet can share one value. */
-static const char *const caps[] = {"avx512_bf16", "avx512", "avx2", "generic", "neon"};
-
-static const instruction_set *supported_set(int index)
-{
-    for (int i = 0; i < MU_COUNT(instruction_sets); i++) {
-        const instruction_set *set = &instruction_sets[i];
-        if ((!set->supported || set->supported()) && index-- == 0)
-            return set;
-    }
-    return NULL;
-}
-
-const char *mu_cpu_instruction_set(int index)
-{
-    const instruction_set *set = supported_set(index);
-    return set ? set->name : NULL;
-}
-
-static bool check_cap(const char *cap, mu_error *error)
-{
-    mu_text names = {""};
-    for (int i = 0; i < MU_COUNT(caps); i++) {
-        if (strcasecmp(cap, caps[i]) == 0)
-            return true;
-        names = mu_text_of("%s%s%s", names.text, i ? ", " : "", caps[i]);
-    }
-    return mu_fail(error, MU_CONFIG, "MUOND_CPU is \"%s\", but must be one of %s", cap, names.text);
-}
-
-const char *mu_cpu_chosen_set(mu_error *error)
-{
-    const instruction_set *set = instruction_sets;
-    const char *cap = getenv("MUOND_CPU");
-    if (cap && cap[0] && !check_cap(cap, error))
-        return NULL;
-    for (int i = 0; cap && i < MU_COUNT(instruction_sets); i++) {
-        if (strcasecmp(cap, instruction_sets[i].name) == 0)
-            set = &instruction_sets[i];
-    }
-    while (set->supported && !set->supported())
-        set++;
-    return set->name;
-}
-
-/* AMX is above every cap. */
-static bool allows_amx(void)
-{
-    const char *cap = getenv("MUOND_CPU");
-    return !cap || !cap[0];
-}
-
 mu_text mu_cpu_library(void)
 {
-    if (!allows_amx() || !mu_library_processor_has_amx())
+    if (mu_cpu_is_capped() || !mu_library_processor_has_amx())
         return (mu_text){""};
     return mu_library_uses_amx()
                ? mu_library_kind()
@@ -252,33 +154,19 @@ static void close_cpu(mu_device *device)
     free(cpu);
 }
 
-/* The generic kernels need not fuse a multiplication with an addition, as all others do. */
-static mu_text kernels_of(const instruction_set *set)
+static void use_library(mu_cpu *cpu)
 {
-    struct utsname system;
-    if (strcmp(set->name, "generic") != 0 || uname(&system) != 0)
-        return (mu_text){""};
-    return mu_text_of("generic kernels on %s", system.machine);
-}
-
-static mu_text bf16_products_of(const instruction_set *set)
-{
-    return mu_text_of("%s", strcmp(set->name, "avx512_bf16") == 0 ? set->name : "");
+    cpu->uses_library = true;
+    cpu->device.bf16_products = mu_library_kind();
+    cpu->device.kind = mu_text_of("%s, %s", cpu->device.kind.text, mu_library_kind().text);
 }
 
 mu_device *mu_cpu_open(const char *instruction_set_name, int threads, mu_error *error)
 {
     enum { PROGRAM_BYTES = 40 * MU_MIB }; /* with its libraries */
-    bool by_library = !instruction_set_name && allows_amx() && mu_library_uses_amx();
+    bool by_library = !instruction_set_name && !mu_cpu_is_capped() && mu_library_uses_amx();
     if (!instruction_set_name && !(instruction_set_name = mu_cpu_chosen_set(error)))
         return NULL;
-    const instruction_set *set = supported_set(0);
-    for (int i = 1; set && strcmp(set->name, instruction_set_name) != 0; i++)
-        set = supported_set(i);
-    if (!set) {
-        mu_error_set(error, MU_CONFIG, "this processor does not run %s", instruction_set_name);
-        return NULL;
-    }
     mu_cpu *cpu = mu_allocate(1, sizeof *cpu, error);
     if (!cpu)
         return NULL;
@@ -294,29 +182,25 @@ mu_device *mu_cpu_open(const char *instruction_set_name, int threads, mu_error *
                                .finish = finish,
                                .poll = finish,
                                .for_each = for_each};
-    for (int i = 0; set->installers[i]; i++)
-        set->installers[i](&cpu->ops);
-    mu_cpu_install_digest(&cpu->ops);
     cpu->threads = threads;
-    cpu->uses_library = by_library;
     cpu->root = cpu;
     cpu->device = (mu_device){
         .ops = &cpu->ops,
         .name = mu_text_of("cpu"),
-        .kind = by_library ? mu_text_of("cpu %s, %s", set->name, mu_library_kind().text)
-                           : mu_text_of("cpu %s", set->name),
-        .kernels = kernels_of(set),
-        .bf16_products = by_library ? mu_library_kind() : bf16_products_of(set),
         .is_host = true,
         .workers = threads,
         .logit_rows = 256,
         .capacity = mu_host_memory(),
         .overhead = PROGRAM_BYTES + scratch_bytes(cpu) + MU_PACKED_BYTES,
     };
-    if ((cpu->scratch = allocate(&cpu->device, scratch_bytes(cpu), true, error)) &&
+    if (mu_cpu_install_set(instruction_set_name, &cpu->ops, &cpu->device, error) &&
+        (cpu->scratch = allocate(&cpu->device, scratch_bytes(cpu), true, error)) &&
         (cpu->packed_weights = allocate(&cpu->device, sizeof(mu_packed_weights), true, error)) &&
-        (cpu->pool = mu_pool_create(threads, error)))
+        (cpu->pool = mu_pool_create(threads, error))) {
+        if (by_library)
+            use_library(cpu);
         return &cpu->device;
+    }
     close_cpu(&cpu->device);
     return NULL;
 }

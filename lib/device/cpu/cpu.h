@@ -5,20 +5,14 @@
  */
 #pragma once
 
-#include "device/device.h"
+#include "device/cpu/instruction_sets.h"
 
 #include <sched.h>
-
-/* The name of the index-th instruction set that this processor runs, best first; then NULL. */
-const char *mu_cpu_instruction_set(int index);
-
-/* The best of them that MUOND_CPU allows. The name of another architecture's set caps nothing. */
-const char *mu_cpu_chosen_set(mu_error *error);
 
 /* The library that uses the processor's AMX, or that there is none. Empty without AMX. */
 mu_text mu_cpu_library(void);
 
-/* `instruction_set` is one of those names, or NULL for the chosen one and AMX if it is usable. */
+/* `instruction_set` is the name of one, or NULL for the chosen one and AMX if it is usable. */
 mu_device *mu_cpu_open(const char *instruction_set, int threads, mu_error *error);
 
 /* Moves one of an open device's threads, from 1 to `workers` - 1. The caller itself is thread 0. */

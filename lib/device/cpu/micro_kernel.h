@@ -65,8 +65,11 @@ INLINE epilogue epilogue_within(epilogue whole, mu_range rows, mu_range columns)
     return whole;
 }
 
-#define EACH_SUM(i, j, vectors) \
-    UNROLLED for (int64_t i = 0; i < STRIP; i++) UNROLLED for (int64_t j = 0; j < (vectors); j++)
+/* clang-format off */
+#define EACH_SUM(i, j, vectors)                      \
+    UNROLLED for (int64_t i = 0; (i) < STRIP; (i)++) \
+    UNROLLED for (int64_t j = 0; (j) < (vectors); (j)++)
+/* clang-format on */
 
 INLINE void prefetch_row(block of, int64_t row)
 {
@@ -87,10 +90,11 @@ INLINE void micro_kernel(vector sums[STRIP][PANEL_VECTORS], bool paired, word_ro
     EACH_SUM (i, j, vectors)
         sums[i][j] = splat(0);
     for (int64_t at = 0; at < strip.depth; at += UNROLL) {
-        if (at < STRIP * UNROLL)
-            prefetch_row(then->out, at / UNROLL);
-        else if (at < 2 * STRIP * UNROLL && then->addend.corner.data)
-            prefetch_row(then->addend, at / UNROLL - STRIP);
+        int64_t turn = at / UNROLL;
+        if (turn < STRIP)
+            prefetch_row(then->out, turn);
+        else if (turn - STRIP < STRIP && then->addend.corner.data)
+            prefetch_row(then->addend, turn - STRIP);
         fetch_line(next);
         UNROLLED
         for (int64_t step = 0; step < UNROLL; step++) {

@@ -53,7 +53,7 @@ static mu_range slice_terms(const mu_matmul *p, int64_t slice)
 static void pack_panels(float *panels, const mu_matmul *p, mu_range terms, mu_range columns)
 {
     bool transposed = p->b.transposed;
-    int64_t depth = depth_of(p, terms.count), step = transposed ? depth : LANES;
+    int64_t depth = depth_of(p, terms.count), step = transposed ? depth : DEPTH_ALIGNMENT;
     for (int64_t top = 0; top < depth; top += step) {
         mu_range some = mu_range_piece(terms.count, terms_in(p->b.buffer.dtype, step), top / step);
         some.first += terms.first;
