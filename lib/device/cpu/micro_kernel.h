@@ -96,7 +96,7 @@ INLINE void micro_kernel(vector sums[STRIP][PANEL_VECTORS], bool paired, word_ro
         else if (turn - STRIP < STRIP && then->addend.corner.data)
             prefetch_row(then->addend, turn - STRIP);
         fetch_line(next);
-        UNROLLED
+#pragma GCC unroll 4 /* with more, GCC runs out of AVX2's registers */
         for (int64_t step = 0; step < UNROLL; step++) {
             EACH_SUM (i, j, vectors)
                 sums[i][j] = multiply_add(paired, splat_word(row[i] + at + step),
