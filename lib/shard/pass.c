@@ -41,7 +41,8 @@ static mu_layer with_weights(const mu_pass *pass, int index, int next)
 {
     mu_layer layer = without_weights(pass, index);
     layer.own.weights = mu_weights_all_gather(pass->weights, index, next);
-    layer.own.version = mu_weights_version(pass->weights, index);
+    if (!pass->checksum_only) /* a check reads the weights themselves, and no packed copy */
+        layer.own.version = mu_weights_version(pass->weights, index);
     return layer;
 }
 
