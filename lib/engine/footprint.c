@@ -18,11 +18,19 @@ static double idle_fraction(const mu_trainer *trainer)
                : 1 - work / (longest * trainer->sharding.comm->world_size);
 }
 
+static int64_t overhead_of(const mu_trainer *trainer)
+{
+    const mu_device *device = trainer->sharding.device;
+    bool fits = 2 * trainer->memory.taken[MU_MEMORY_WEIGHTS] <= device->weight_cache;
+    return device->overhead - (fits ? 0 : device->weight_cache);
+}
+
 mu_footprint mu_footprint_of(const mu_trainer *trainer)
 {
     const mu_device *device = trainer->sharding.device;
+    int64_t overhead = overhead_of(trainer);
     mu_footprint footprint = {
-        .overhead = device->overhead, .device = device->overhead, .idle = idle_fraction(trainer)};
+        .overhead = overhead, .device = overhead, .idle = idle_fraction(trainer)};
     for (mu_memory_kind kind = 0; kind < MU_MEMORY_KINDS; kind++) {
         footprint.kinds[kind] = trainer->memory.taken[kind];
         *(kind >= MU_MEMORY_HOST && !device->is_host ? &footprint.host : &footprint.device) +=

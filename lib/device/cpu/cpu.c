@@ -192,6 +192,7 @@ mu_device *mu_cpu_open(const char *instruction_set_name, int threads, mu_error *
         .logit_rows = 256,
         .capacity = mu_host_memory(),
         .overhead = PROGRAM_BYTES + scratch_bytes(cpu) + MU_PACKED_BYTES,
+        .weight_cache = MU_PACKED_BYTES,
     };
     if (mu_cpu_install_set(instruction_set_name, &cpu->ops, &cpu->device, error) &&
         (cpu->scratch = allocate(&cpu->device, scratch_bytes(cpu), true, error)) &&
