@@ -2,6 +2,10 @@
 add_library(mu_device STATIC cards.c memory.c)
 target_link_libraries(mu_device PUBLIC mu_base)
 
+# Each set of CPU kernels asks for its own instructions. More, from -march=native, would change bits.
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_compile_options($<$<COMPILE_LANGUAGE:C>:-mno-avx>)
+endif()
 add_subdirectory(cpu)
 add_subdirectory(cuda)
 
