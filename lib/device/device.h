@@ -357,7 +357,7 @@ struct mu_device {
     int64_t overhead;   /* bytes that the back end itself takes of that */
     /* The part of `overhead` that it gives back, unless two copies of the weights fit in it. */
     int64_t weight_cache;
-    mu_text fallback;   /* why "auto" is the CPU on a machine with NVIDIA's driver; else empty */
+    mu_text fallback; /* why "auto" is the CPU on a machine with NVIDIA's driver; else empty */
 
     /* Of a CPU only. Each is empty if it gives the bits that all CPUs do, and else tells whose. */
     mu_text kernels;
