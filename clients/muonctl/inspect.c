@@ -67,6 +67,10 @@ static bool try_restore(mu_checkpoint *checkpoint, const json_t *flags, json_t *
                                    error)) &&
               (mu_config_parse(&config, model, given, mu_path_parent(path).text, error) ||
                mu_fail_within(error, "%s", path));
+    if (ok && is_external) /* only the program knows its validation samples */
+        json_object_set(
+            config.values, "data.val",
+            json_object_get(json_object_get(checkpoint->manifest, "settings"), "data.val"));
     if (ok)
         mu_credentials_set_command(config.credential_command);
     ok = ok && (data = mu_config_open_train(&config, error));

@@ -128,7 +128,8 @@ def test_routed_experts_keep_their_bits_across_pauses_kills_and_ranks(new_run):
 
     muonctl("verify", moved.dir)
     plan = json.loads(muonctl("--json", "inspect", moved.dir, "--config", moved.config_path).stdout)
-    assert plan["restore"]["ok"]
+    assert plan["restore"]["ok"] and plan["settings"]["data.val"]
+    assert not [note for note in plan["restore"]["notes"] if "changes" in note["text"]]
     assert "muond.torch.load" in muonctl("export", moved.dir, moved.folder / "x", expect=1).stderr
 
 
