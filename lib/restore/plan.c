@@ -1,6 +1,7 @@
 #include "restore/plan.h"
 
 #include "base/c_locale.h"
+#include "base/elementary.h"
 #include "base/json.h"
 #include "config/freeze.h"
 
@@ -128,6 +129,26 @@ void mu_plan_warn_of_schedule(mu_plan *plan)
                      "(%" PRId64 "), so the run's first weights stay in the model that it "
                      "validates and exports; 1/20 is usual",
                      plan->settings.tail_average.steps, MU_TAIL_LENGTH, steps);
+}
+
+void mu_plan_warn_of_short_tail(mu_plan *plan, const json_t *before)
+{
+    const double tolerated = 0.05;
+    const mu_tail_average *average = &plan->settings.tail_average;
+    int64_t steps = plan->settings.train.steps, left = steps - plan->progress.step;
+    if (!average->steps || left <= 0 ||
+        (steps == mu_json_get_integer(before, "train.steps") &&
+         average->steps == mu_json_get_integer(before, "optimizer.tail_average_steps")))
+        return;
+    double stale = average->share * mu_pow(1 - 1 / (double)average->steps, (double)left);
+    if (stale > tolerated)
+        mu_plan_warn(plan,
+                     "the run has %" PRId64 " step%s left, and optimizer.tail_average_steps is "
+                     "%" PRId64 ", so its weights up to step %" PRId64 " make up %.0f%% of the "
+                     "model that it ends with; to avoid that, lower the key to %" PRId64
+                     " and list it in resume.override",
+                     left, mu_text_plural(left), average->steps, plan->progress.step, 100 * stale,
+                     left / MU_TAIL_LENGTH);
 }
 
 double mu_plan_learning_rate(const mu_plan *plan)

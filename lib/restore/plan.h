@@ -75,6 +75,12 @@ void mu_plan_warn(mu_plan *plan, const char *format, ...) MU_PRINTF(2);
  */
 void mu_plan_warn_of_schedule(mu_plan *plan);
 
+/*
+ * Warns if the run's end or its average has changed from `before`, the earlier values of the keys,
+ * and the steps that are left are too few for the average to follow them.
+ */
+void mu_plan_warn_of_short_tail(mu_plan *plan, const json_t *before);
+
 /* The learning rate of the next update, in the first group that has parameters. */
 double mu_plan_learning_rate(const mu_plan *plan);
 

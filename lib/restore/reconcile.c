@@ -261,8 +261,11 @@ static bool check_steps_left(const mu_reconciliation *r, const json_t *saved, mu
                        "it is at step %" PRId64 ", beyond train.steps (%" PRId64 ")", step, steps);
     /* The keys for validation and saves still have an effect during the last validation. */
     bool validating = json_is_object(json_object_get(r->checkpoint->manifest, "validation"));
+    /* Without its average, even a finished run has another model. */
+    bool drops_average = mu_json_get_integer(saved, "optimizer.tail_average_steps") &&
+                         !r->plan->settings.tail_average.steps;
     if (step == steps && step == mu_json_get_integer(saved, "train.steps") && r->edit.text[0] &&
-        (r->plan->changes_training || !validating))
+        (r->plan->changes_training || !validating) && !drops_average)
         return mu_fail(error, MU_CONFIG,
                        "the run finished at step %" PRId64
                        ", so the change of %s would do nothing; raise %s, or use another run_dir",
@@ -298,6 +301,7 @@ static bool reconcile(mu_reconciliation *r, const mu_data *data, const mu_situat
         recount_steps(r, saved);
         note_changes(r, saved, situation);
         note_learning_rate(r, saved);
+        mu_plan_warn_of_short_tail(r->plan, saved);
         ok = mu_reconcile_states(r, error) && mu_settings_check(&r->plan->settings, error) &&
              (situation->only_evaluates || check_steps_left(r, saved, error));
     }

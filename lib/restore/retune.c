@@ -82,5 +82,6 @@ bool mu_plan_retuned(mu_plan *plan, const mu_plan *from, const mu_config *config
                        "train.steps cannot be %" PRId64 ": the run is at step %" PRId64,
                        plan->settings.train.steps, plan->progress.step);
     mu_plan_warn_of_schedule(plan);
+    mu_plan_warn_of_short_tail(plan, from->values);
     return mu_settings_check(&plan->settings, error);
 }

@@ -143,6 +143,34 @@ def test_a_run_that_is_shorter_than_its_tail_gets_a_warning(new_run):
     assert warning in new_run({STEPS: 4}).train("--check")
 
 
+def test_an_end_that_comes_too_soon_for_it_gets_a_warning(new_run):
+    run = new_run({STEPS: 10, "train.steps": 1000})
+    assert "make up" not in run.train("--until", 4)
+    assert "make up" not in run.train("--check", "--set", "train.steps=54")
+    warning = "up to step 4 make up 21% of the model that it ends with"  # 0.6 * 0.9**10
+    assert warning in run.train("--check", "--set", "train.steps=14")
+
+    daemon = run.start("--paused")
+    daemon.wait_until("paused")
+    run.ctl("set", "train.steps=14")
+    run.ctl("set", "muon.lr=0.01")
+    run.ctl("stop")
+    assert daemon.wait().count(warning) == 1
+
+    log = run.edit({STEPS: 2, "resume.override": [STEPS]}).train("--check")
+    assert f"{STEPS} changes from 10 to 2" in log and "make up" not in log
+
+
+def test_a_finished_run_can_go_back_to_its_latest_weights(new_run):
+    plain, run = new_run(), new_run({STEPS: 50})
+    plain.train()
+    run.train()
+    assert "would do nothing" in run.edit({STEPS: 2, "resume.override": [STEPS]}).train(expect=78)
+    assert "the tail average is dropped" in run.edit({STEPS: 0}).train()
+    assert run.checkpoint().differing(plain.checkpoint()) == []
+    assert evaluate(run)["val_loss"] == plain.metrics()[-1]["val_loss"]
+
+
 def test_a_save_during_its_validation_has_the_latest_weights_too(new_run):
     run = new_run(ENDLESS_VALIDATION | OFTEN | AVERAGED)
     plain = new_run(ENDLESS_VALIDATION | {"data.val": None})
