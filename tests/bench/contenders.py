@@ -26,6 +26,7 @@ import muond
 
 TRAINERS = {"torch": [], "deepspeed0": ["--deepspeed", 0], "deepspeed1": ["--deepspeed", 1]}
 MODES = {"eager": [], "compiled": ["--compile"], "layers": ["--compile-layers"]}
+DEEPSPEED_BUFFERS = f"/dev/shm/deepspeed_allreduce_buffer_{os.getuid()}_127.0.0.1"  # 66 MiB each
 
 
 @dataclass(frozen=True)
@@ -136,6 +137,8 @@ class Peer(Contender):
         command = [python, "-B", TESTS / "peer/bench.py", workload.write(self.folder), *flags]
         port = free_port()
         for rank in range(setup.processes):
+            left_behind = Path(f"{DEEPSPEED_BUFFERS}_{port}_{rank}")
+            self.resources.callback(left_behind.unlink, missing_ok=True)
             group = {"RANK": rank, "LOCAL_RANK": rank, "MASTER_ADDR": "127.0.0.1"}
             group |= {"WORLD_SIZE": setup.processes, "LOCAL_SIZE": setup.processes}
             is_alone = setup.processes == 1 and setup.trainer == "torch"
