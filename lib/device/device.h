@@ -153,7 +153,21 @@ typedef struct {
 
 enum { MU_IGNORED_TARGET = -1 };
 
-enum { MU_DEVICE_UPLOADS = 4, MU_CHECKSUM_WORDS = 1024, MU_CHECKSUM_NAN = 0x7fc00000 };
+enum { MU_DEVICE_UPLOADS = 4, MU_CHECKSUM_PARTS = 1024, MU_CHECKSUM_WORDS = 2 * MU_CHECKSUM_PARTS };
+
+/*
+ * The value of the words that `checksum` has added to. All results that are not finite have the
+ * same, since processors make different NaNs, and attention spreads them as far as its tiles reach.
+ */
+static inline uint64_t mu_checksum_value(const uint64_t *words)
+{
+    uint64_t sum = 0, not_finite = 0;
+    for (int i = 0; i < MU_CHECKSUM_PARTS; i++) {
+        sum += words[i];
+        not_finite += words[MU_CHECKSUM_PARTS + i];
+    }
+    return not_finite ? UINT64_MAX : sum;
+}
 
 typedef struct mu_device mu_device;
 
@@ -297,9 +311,9 @@ typedef struct {
     void (*sum_exactly)(mu_device *device, mu_sum *sum, const float *values, int64_t count);
 
     /*
-     * Adds mu_random(the bits of values[i], position + i) to any of MU_CHECKSUM_WORDS `words`, for
-     * each i. The checksum is the sum of the words, and a change to one value always changes it.
-     * All NaNs count as MU_CHECKSUM_NAN, since processors make different ones.
+     * Adds mu_random(the bits of values[i], position + i), for each i, to any word in the first
+     * half of MU_CHECKSUM_WORDS, so a change to one value always changes their sum. The second half
+     * likewise counts the values that are not finite.
      */
     void (*checksum)(mu_device *device, uint64_t *words, const float *values, uint64_t position,
                      int64_t count);

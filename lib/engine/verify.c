@@ -37,8 +37,9 @@ static void gather_checksums(mu_verifier *verifier)
     mu_comm *comm = verifier->sharding->comm;
     size_t size = (size_t)comm->world_size * sizeof *verifier->checksums;
     memset(verifier->checksums, 0, size);
-    for (int i = 0; i < MU_VERIFY_PASSES * MU_CHECKSUM_WORDS; i++)
-        verifier->checksums[comm->rank][i / MU_CHECKSUM_WORDS] += verifier->host_words[i];
+    for (int64_t pass = 0; pass < MU_VERIFY_PASSES; pass++)
+        verifier->checksums[comm->rank][pass] =
+            mu_checksum_value(verifier->host_words + pass * MU_CHECKSUM_WORDS);
     mu_comm_all_reduce(comm, verifier->checksums, size);
 }
 

@@ -37,11 +37,11 @@ static void digest(const char *device_name, digests *host)
     mu_device_close(device);
 }
 
-static uint64_t checksum_of(const digests *found)
+static uint64_t sum_of_half(const digests *found, int half)
 {
     uint64_t sum = 0;
-    for (int i = 0; i < MU_CHECKSUM_WORDS; i++)
-        sum += found->words[i];
+    for (int i = 0; i < MU_CHECKSUM_PARTS; i++)
+        sum += found->words[half * MU_CHECKSUM_PARTS + i];
     return sum;
 }
 
@@ -58,7 +58,9 @@ static void any_bits_are_added_exactly(void **state)
     digest("cpu", &cpu);
     assert_true(cpu.sum.non_finite > 0);
     assert_int_equal(gpu.sum.non_finite, cpu.sum.non_finite);
-    assert_int_equal(checksum_of(&gpu), checksum_of(&cpu));
+    assert_int_equal(sum_of_half(&gpu, 0), sum_of_half(&cpu, 0));
+    assert_int_equal(sum_of_half(&gpu, 1), cpu.sum.non_finite);
+    assert_int_equal(sum_of_half(&cpu, 1), cpu.sum.non_finite);
 
     /* Taking the values away again must leave nothing, not even in the lowest digit. */
     gpu.sum.non_finite = 0;
@@ -67,12 +69,13 @@ static void any_bits_are_added_exactly(void **state)
     assert_true(mu_sum_value(&gpu.sum) == 0);
 }
 
-static void a_checksum_sees_a_sign_and_a_swap(void **state)
+static void a_checksum_sees_a_sign_a_swap_and_a_nan(void **state)
 {
-    static digests cases[] = {{{1, 2, 0.0f}}, {{1, 2, -0.0f}}, {{2, 1, 0.0f}}};
+    static digests cases[] = {{{1, 2, 0.0f}}, {{1, 2, -0.0f}}, {{2, 1, 0.0f}}, {{1, 2, NAN}}};
     for (int i = 0; i < MU_COUNT(cases); i++) {
         digest("cpu", &cases[i]);
-        assert_true(i == 0 || checksum_of(&cases[i]) != checksum_of(&cases[0]));
+        assert_true(i == 0 ||
+                    mu_checksum_value(cases[i].words) != mu_checksum_value(cases[0].words));
     }
 }
 
@@ -80,7 +83,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(any_bits_are_added_exactly),
-        cmocka_unit_test(a_checksum_sees_a_sign_and_a_swap),
+        cmocka_unit_test(a_checksum_sees_a_sign_a_swap_and_a_nan),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

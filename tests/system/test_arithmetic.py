@@ -40,6 +40,24 @@ def test_ranks_with_other_instruction_sets_train_together(new_run, dtype, other)
     assert_same_run(mixed, steady)
 
 
+def test_an_overflow_passes_its_check_on_other_instruction_sets(new_run):
+    """Wider tiles spread NaNs to more tokens, which shows in the gradient of an untied table."""
+    require("avx2", "avx512")
+    keys = {
+        "model.tie_word_embeddings": False,
+        "data.seq_len": 64,
+        "train.dtype": "fp16",
+        "train.verify_every": 1,
+        "train.steps": 8,
+        "loss_scale": {"initial_scale_power": 24, "hysteresis": 1},
+    }
+    mixed, steady = new_run(keys), new_run(keys)
+    train_side_by_side(mixed, "avx2", "avx512")
+    steady.train()
+    assert_same_run(mixed, steady)
+    assert mixed.history()[0]["skipped"] and not mixed.history()[-1]["skipped"]
+
+
 @pytest.mark.parametrize(("dtype", "other"), [("fp32", "generic"), ("bf16", "avx512_bf16")])
 def test_another_arithmetic_is_refused_beside_and_reported_after(new_run, dtype, other):
     require("avx2", other)

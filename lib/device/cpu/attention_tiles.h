@@ -7,7 +7,8 @@
  * that they can see. The operands are packed as words (terms.h) in the thread's scratch.
  *
  * The bits do not depend on TILE. Stripes and blocks of keys begin at fixed positions, every sum
- * takes its terms in order, and a key that a query does not see adds an exact zero.
+ * takes its terms in order, and a key that a query does not see adds an exact zero. That fails only
+ * beside an infinity, which makes NaNs as far as its tile reaches, in a step that is then skipped.
  */
 #pragma once
 

@@ -20,12 +20,13 @@ typedef struct {
 static void checksum_range(const void *arguments, mu_range range, int thread)
 {
     checksum_arguments with = *(const checksum_arguments *)arguments;
-    uint64_t sum = 0;
+    uint64_t sum = 0, not_finite = 0;
     for (int64_t i = range.first; i < range.first + range.count; i++) {
-        uint32_t bits = isnan(with.values[i]) ? MU_CHECKSUM_NAN : mu_float_bits(with.values[i]);
-        sum += mu_random(bits, with.position + (uint64_t)i);
+        sum += mu_random(mu_float_bits(with.values[i]), with.position + (uint64_t)i);
+        not_finite += !isfinite(with.values[i]);
     }
     __atomic_fetch_add(with.words, sum, __ATOMIC_RELAXED);
+    __atomic_fetch_add(with.words + MU_CHECKSUM_PARTS, not_finite, __ATOMIC_RELAXED);
 }
 
 static void checksum(mu_device *device, uint64_t *words, const float *values, uint64_t position,

@@ -63,25 +63,28 @@ DEVICE uint64_t random_word(uint64_t key, uint64_t counter)
     return mix(key ^ mix((counter + 1) * 0x9e3779b97f4a7c15));
 }
 
-/* Each block adds to a word of its own. */
+/* Each block adds to words of its own. */
 KERNEL checksum_kernel(uint64_t *words, const float *values, uint64_t position, int64_t count)
 {
-    uint64_t sum = 0;
+    uint64_t sum = 0, not_finite = 0;
     for (int64_t at = thread_number(); at < count; at += (int64_t)gridDim.x * BLOCK) {
-        uint32_t bits = __float_as_uint(values[at]);
-        bool is_nan = (bits & 0x7fffffff) > 0x7f800000;
-        sum += random_word(is_nan ? (uint32_t)MU_CHECKSUM_NAN : bits, position + (uint64_t)at);
+        float value = values[at];
+        sum += random_word(__float_as_uint(value), position + (uint64_t)at);
+        not_finite += exponent_of(value) == NOT_FINITE;
     }
     sum = row_sum(sum);
-    if (threadIdx.x == 0)
+    not_finite = row_sum(not_finite);
+    if (threadIdx.x == 0) {
         words[blockIdx.x] += sum;
+        words[MU_CHECKSUM_PARTS + blockIdx.x] += not_finite;
+    }
 }
 
 static void checksum(mu_device *device, uint64_t *words, const float *values, uint64_t position,
                      int64_t count)
 {
     geometry shape = over_packets(count);
-    shape.blocks = mu_min(shape.blocks, MU_CHECKSUM_WORDS);
+    shape.blocks = mu_min(shape.blocks, MU_CHECKSUM_PARTS);
     launch(device, checksum_kernel, shape, words, values, position, count);
 }
 

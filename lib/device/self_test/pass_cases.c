@@ -241,13 +241,11 @@ static void loss_sum(mu_case_context *c)
 
 static void gradient_checksum(mu_case_context *c)
 {
-    uint64_t words[MU_CHECKSUM_WORDS] = {0}, *digest = new_digest(c, sizeof words), checksum = 0;
+    uint64_t words[MU_CHECKSUM_WORDS] = {0}, *digest = new_digest(c, sizeof words);
     const float *gradient = mu_case_floats(c, MU_READ, mu_case_area(c)).data;
     MU_CASE_MEASURE(c, checksum, digest, gradient, 0, mu_case_area(c));
     fetch_digest(c, words, digest, sizeof words);
-    for (int i = 0; i < MU_CHECKSUM_WORDS; i++)
-        checksum += words[i];
-    compare_exactly(c, (double)checksum);
+    compare_exactly(c, (double)mu_checksum_value(words));
 }
 
 static void list_matmuls(mu_model_cases *cases, const mu_model_shapes *model)
