@@ -5,6 +5,7 @@
 #include "daemon/job/launch_spec.h"
 #include "daemon/process/build.h"
 #include "device/cpu/cpu.h"
+#include "device/cpu/library.h"
 #include "external/external.h"
 #include "lm/lm.h"
 #include "storage/credentials.h"
@@ -122,7 +123,8 @@ static void describe_runtime(mu_job *job)
     job->runtime = model->describe_runtime(model, &job->config.settings);
     job->full_build = mu_text_of("%s with %s", job->build.text, job->runtime.text);
     if (job->device && job->device->is_host)
-        job->runtime = mu_text_of("%s on %s", job->runtime.text, mu_cpu_instruction_set(0));
+        job->runtime = mu_text_of("%s on %s%s", job->runtime.text, mu_cpu_instruction_set(0),
+                                  mu_library_processor_has_amx() ? " with AMX" : "");
 }
 
 bool mu_job_open_device(mu_job *job, mu_run_setup *setup, mu_error *error)
