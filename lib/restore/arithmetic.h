@@ -12,8 +12,9 @@
 #include "base/text.h"
 
 /*
- * Raise this with any change that gives some run on a CPU other bits, even through a new default
- * that checkpoints do not record. The digests in tests/system/golden.json pin it.
+ * Raise this with any change that gives some run other bits, even through a new default that
+ * checkpoints do not record. Only a change within the CUDA module is noticed without it. The
+ * digests in tests/system/golden.json pin it, for runs on a CPU.
  */
 enum { MU_ARITHMETIC_VERSION = 1 };
 
