@@ -24,7 +24,12 @@ from runs import CORES, ONE_MACHINE, TESTS, Result, Workload
 sys.path.append(str(TESTS.parent / "clients/python"))
 import muond
 
-TRAINERS = {"torch": [], "deepspeed0": ["--deepspeed", 0], "deepspeed1": ["--deepspeed", 1]}
+TRAINERS = {
+    "torch": [],
+    "torch_thp": [],
+    "deepspeed0": ["--deepspeed", 0],
+    "deepspeed1": ["--deepspeed", 1],
+}
 MODES = {"eager": [], "compiled": ["--compile"], "layers": ["--compile-layers"]}
 DEEPSPEED_BUFFERS = f"/dev/shm/deepspeed_allreduce_buffer_{os.getuid()}_127.0.0.1"  # 66 MiB each
 
@@ -141,12 +146,13 @@ class Peer(Contender):
             self.resources.callback(left_behind.unlink, missing_ok=True)
             group = {"RANK": rank, "LOCAL_RANK": rank, "MASTER_ADDR": "127.0.0.1"}
             group |= {"WORLD_SIZE": setup.processes, "LOCAL_SIZE": setup.processes}
-            is_alone = setup.processes == 1 and setup.trainer == "torch"
+            is_alone = setup.processes == 1 and setup.trainer.startswith("torch")
             self.launch(
                 command,
                 OMP_NUM_THREADS=max(1, CORES // setup.processes),
                 PATH=f"{python.absolute().parent}:{os.environ['PATH']}",  # for DeepSpeed's ninja
                 DS_ACCELERATOR="cpu",
+                THP_MEM_ALLOC_ENABLE=int(setup.trainer == "torch_thp"),
                 **({} if is_alone else group | {"MASTER_PORT": port}),
             )
 

@@ -2,8 +2,7 @@
 
 The contenders take turns in rounds, and a set-up is compared with muond's turn in the same round.
 A set-up leaves when it has run all its rounds or is clearly behind, and makes room for the next.
-Whatever it reached still counts: muond's ratio is the lowest against any set-up, so noise in the
-choice of the best can only lower it.
+Whatever it reached still counts: muond's ratio is the lowest against any set-up.
 """
 
 from __future__ import annotations
@@ -11,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import fnmatch
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -18,7 +18,7 @@ from contenders import MODES, TRAINERS, Contender, Muond, Peer, Setup
 from runs import Ratio, Result, Workload
 
 # A set-up is clearly behind if it trails the best by this factor in every one of so many rounds.
-BEHIND = {1: 1.5, 2: 1.2, 3: 1.1}
+BEHIND = {1: math.inf, 2: 1.2, 3: 1.1}
 
 
 def all_setups(workload: Workload) -> list[Setup]:
@@ -35,7 +35,7 @@ def all_setups(workload: Workload) -> list[Setup]:
 
 def is_usual(setup: Setup, workload: Workload) -> bool:
     """PyTorch from the workload's own micro-batch upwards, and DeepSpeed at that size."""
-    if setup.trainer == "torch":
+    if setup.trainer.startswith("torch"):
         return setup.micro_batch_size >= workload.micro_batch_size
     return setup.micro_batch_size == workload.micro_batch_size and setup.mode != "compiled"
 

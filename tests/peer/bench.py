@@ -22,6 +22,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from torch.optim.adamw import adamw
 from torch_trainer import Json, Trainer, byte_samples, read_config
 
 WARM_UP_STEPS = 1
@@ -50,6 +51,32 @@ def parse_options() -> argparse.Namespace:
     return parser.parse_args()
 
 
+class FusedTrainer(Trainer):
+    """With PyTorch's fused AdamW, which is its fastest, wherever that has the group's settings."""
+
+    def adamw(self, group: Json, lr: float) -> None:
+        names = group["params"]
+        if group.get("cautious_decay") or not names:
+            return super().adamw(group, lr)
+        params = [self.params[name] for name in names]
+        return adamw(
+            params,
+            [param.grad for param in params],
+            [self.buffer(name, "exp_avg") for name in names],
+            [self.buffer(name, "exp_avg_sq") for name in names],
+            [],
+            [param.new_full((), self.step - 1, dtype=torch.float32) for param in params],
+            fused=True,
+            amsgrad=False,
+            beta1=group["betas"][0],
+            beta2=group["betas"][1],
+            lr=lr,
+            weight_decay=group["weight_decay"],
+            eps=group["eps"],
+            maximize=False,
+        )
+
+
 def make_trainer(config: Json, args: argparse.Namespace) -> Trainer:
     if args.deepspeed is not None:
         from deepspeed_trainer import DeepSpeedTrainer  # nothing else needs DeepSpeed
@@ -57,7 +84,7 @@ def make_trainer(config: Json, args: argparse.Namespace) -> Trainer:
         trainer = DeepSpeedTrainer(config, args.micro_batch_size, args.deepspeed, bf16=args.bf16)
     else:
         dtype = torch.bfloat16 if args.device == "cuda" else torch.float32
-        trainer = Trainer(config, dtype, args.device)
+        trainer = FusedTrainer(config, dtype, args.device)
         if args.bf16:
             trainer.loss = torch.autocast(args.device, torch.bfloat16)(trainer.loss)
             trainer.ns_dtype = torch.bfloat16
