@@ -4,6 +4,7 @@ add_subdirectory(bench)
 add_subdirectory(unit)
 add_subdirectory(system)
 add_subdirectory(fuzz)
+add_subdirectory(avx512_sim)
 add_subdirectory(cuda_sim)
 
 add_test(NAME python.package

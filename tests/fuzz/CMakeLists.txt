@@ -14,7 +14,6 @@ foreach(name bucket_run config declaration manifest message metrics run_folder s
     file(GLOB seeds CONFIGURE_DEPENDS seeds/${name}/*)
     add_test(NAME fuzz.${name} COMMAND fuzz_${name} ${seeds})
     set_tests_properties(fuzz.${name} PROPERTIES LABELS unit TIMEOUT 300)
-    set_property(GLOBAL APPEND PROPERTY MUOND_UNIT_TESTS fuzz_${name})
   endif()
 endforeach()
 

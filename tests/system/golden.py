@@ -13,7 +13,7 @@ from pathlib import Path
 
 from harness import Run, make_text
 from packs import make_conversations, marked, write_shard
-from processors import available, train_on
+from processors import is_native, train_on
 
 DIGESTS = Path(__file__).with_suffix(".json")
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
@@ -128,7 +128,7 @@ CASES = {
 }
 
 
-def train(case, instruction_set, folder):
+def train(case, instruction_set, folder, *, emulated=False):
     """Return the name of the run's arithmetic, and the digest of its tensors and metrics."""
     text = make_text(20000, seed=1)
     (folder / "train.txt").write_text(text)
@@ -137,7 +137,7 @@ def train(case, instruction_set, folder):
     write_shard(folder / "documents.bin", [word for one in documents for word in marked(one)])
     run = Run(folder, f"{case}-{instruction_set}", SHORT).edit(CASES[case])
     try:
-        train_on(instruction_set, run)
+        train_on(instruction_set, run, emulated=emulated)
     finally:
         for daemon in run.daemons:
             daemon.kill()
@@ -149,9 +149,9 @@ def train(case, instruction_set, folder):
     return saved.manifest["arithmetic"], digest.hexdigest()[:16]
 
 
-def check(case, instruction_set, folder):
+def check(case, instruction_set, folder, *, emulated=False):
     """Return the name of the run's arithmetic."""
-    name, digest = train(case, instruction_set, folder)
+    name, digest = train(case, instruction_set, folder, emulated=emulated)
     assert digest == json.loads(DIGESTS.read_text()).get(name, {}).get(case), (
         f"On {instruction_set}, {case} does not give the bits of the arithmetic '{name}'. If that "
         "is meant, raise MU_ARITHMETIC_VERSION in lib/restore/arithmetic.h, so that restores warn "
@@ -167,7 +167,7 @@ def main():
     )
     options, before, after = parser.parse_args(), json.loads(DIGESTS.read_text()), {}
     for instruction_set in ("avx2", "generic", "avx512_bf16"):
-        if not available(instruction_set):
+        if not is_native(instruction_set):
             sys.exit(f"this needs a processor with {instruction_set}")
         for case in CASES:
             with tempfile.TemporaryDirectory() as folder:

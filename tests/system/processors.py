@@ -1,4 +1,7 @@
-"""Runs muond on each instruction set: x86's through MUOND_CPU, and arm64's under QEMU."""
+"""Runs muond on each instruction set: x86's through MUOND_CPU, and arm64's under QEMU.
+
+Where the processor lacks one of AVX-512's sets, tests/avx512_sim emulates it.
+"""
 
 import fcntl
 import functools
@@ -12,20 +15,17 @@ import pytest
 from harness import BIN, ENVIRONMENT, ROOT, TIMEOUT
 
 ARM64 = BIN.parent / "arm64"
+AVX512_SIM = BIN.parent / "avx512_sim/muond"
 
 # The kernel's name for a feature that stands for each set. muond is not asked, as it is under test.
 FEATURES = {"generic": "sse2", "avx2": "avx2", "avx512": "avx512vl", "avx512_bf16": "avx512_bf16"}
 
 
-def available(instruction_set):
-    features = Path("/proc/cpuinfo").read_text().split()
-    return instruction_set == "neon" or FEATURES[instruction_set] in features
+def is_native(instruction_set):
+    return FEATURES[instruction_set] in Path("/proc/cpuinfo").read_text().split()
 
 
-def require(*instruction_sets):
-    for name in instruction_sets:
-        if not available(name):
-            pytest.skip(f"this processor lacks {name}")
+needs_avx2 = pytest.mark.skipif(not is_native("avx2"), reason="this processor lacks avx2")
 
 
 @functools.cache
@@ -39,14 +39,17 @@ def arm64_command():
     return ["qemu-aarch64", "-cpu", "neoverse-n1", "-L", ARM64 / "root", ARM64 / "bin/muond"]
 
 
-def command_for(instruction_set):
-    program = arm64_command() if instruction_set == "neon" else [BIN / "muond"]
+def command_for(instruction_set, *, emulated=False):
+    if instruction_set == "neon":
+        program = arm64_command()
+    else:
+        program = [AVX512_SIM if emulated or not is_native(instruction_set) else BIN / "muond"]
     return ["env", f"MUOND_CPU={instruction_set}", *map(os.fspath, program)]
 
 
-def train_on(instruction_set, run, *flags, **options):
+def train_on(instruction_set, run, *flags, emulated=False, **options):
     """Return the log, which must show that the set was in use."""
-    run.command = command_for(instruction_set)
+    run.command = command_for(instruction_set, emulated=emulated)
     log = run.train(*flags, **options)
     assert re.search(rf"ranks: .*\(cpu {instruction_set}\)", log), log
     return log

@@ -8,7 +8,7 @@ from pathlib import Path
 import golden
 import pytest
 from harness import BIN, ROOT, assert_same_run, muonctl
-from processors import available, require, train_on, train_side_by_side
+from processors import FEATURES, is_native, needs_avx2, train_on, train_side_by_side
 
 SAME, DIFFERENT = "the run continues on the same bits", "the bits will differ"
 
@@ -17,22 +17,26 @@ def pinned(run):
     return [name for name in run.names() if (run.dir / "checkpoints" / name / "pinned").exists()]
 
 
-@pytest.mark.parametrize("instruction_set", ["generic", "avx2", "avx512", "avx512_bf16"])
-def test_the_golden_digests(instruction_set, tmp_path):
-    require(instruction_set)
+@needs_avx2
+@pytest.mark.parametrize(
+    ("instruction_set", "emulated"),
+    [(name, False) for name in FEATURES if is_native(name)]
+    + [("avx512", True), ("avx512_bf16", True)],
+)
+def test_the_golden_digests(instruction_set, emulated, tmp_path):
     for case in golden.CASES:
-        name = golden.check(case, instruction_set, tmp_path)
+        name = golden.check(case, instruction_set, tmp_path, emulated=emulated)
         has_own_bits = instruction_set == "generic" or (
             instruction_set == "avx512_bf16" and case.endswith("bf16")
         )
         assert ("," in name) == has_own_bits, f"{case} is in {name}"
 
 
+@needs_avx2
 @pytest.mark.parametrize(
     ("dtype", "other"), [("fp32", "avx512"), ("fp32", "avx512_bf16"), ("bf16", "avx512")]
 )
 def test_ranks_with_other_instruction_sets_train_together(new_run, dtype, other):
-    require("avx2", other)
     keys = {"train.dtype": dtype, "train.verify_every": 1, "train.steps": 4}
     mixed, steady = new_run(keys), new_run(keys)
     train_side_by_side(mixed, "avx2", other)
@@ -40,9 +44,9 @@ def test_ranks_with_other_instruction_sets_train_together(new_run, dtype, other)
     assert_same_run(mixed, steady)
 
 
+@needs_avx2
 def test_an_overflow_passes_its_check_on_other_instruction_sets(new_run):
     """Wider tiles spread NaNs to more tokens, which shows in the gradient of an untied table."""
-    require("avx2", "avx512")
     keys = {
         "model.tie_word_embeddings": False,
         "data.seq_len": 64,
@@ -58,9 +62,9 @@ def test_an_overflow_passes_its_check_on_other_instruction_sets(new_run):
     assert mixed.history()[0]["skipped"] and not mixed.history()[-1]["skipped"]
 
 
+@needs_avx2
 @pytest.mark.parametrize(("dtype", "other"), [("fp32", "generic"), ("bf16", "avx512_bf16")])
 def test_another_arithmetic_is_refused_beside_and_reported_after(new_run, dtype, other):
-    require("avx2", other)
     run, steady = new_run({"train.dtype": dtype}), new_run({"train.dtype": dtype})
     refusal = train_side_by_side(run, "avx2", other, expect=78)
     assert "its arithmetic is" in refusal and other in refusal and "set MUOND_CPU" in refusal
@@ -124,6 +128,7 @@ def test_adapters_on_a_base_that_libm_rounded_go_on(new_run):
     assert fresh.checkpoint().manifest["base_hash"] != run.checkpoint().manifest["base_hash"]
 
 
+@needs_avx2
 def test_the_cap_on_the_instruction_set(new_run):
     def in_use(cap):
         version = subprocess.check_output(
@@ -131,10 +136,9 @@ def test_the_cap_on_the_instruction_set(new_run):
         )
         return version.partition("\ncpu:")[2].split()[0].rstrip(",")
 
-    require("generic")
     best_first = ["avx512_bf16", "avx512", "avx2", "generic"]
     for index, cap in enumerate(best_first):
-        assert in_use(cap) == in_use(cap.upper()) == next(filter(available, best_first[index:]))
+        assert in_use(cap) == in_use(cap.upper()) == next(filter(is_native, best_first[index:]))
     assert in_use("") == in_use("neon") == in_use(best_first[0])
 
     run = new_run()

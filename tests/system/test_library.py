@@ -14,7 +14,7 @@ import pytest
 from harness import BIN, ENDLESS, ENVIRONMENT, ROOT, TIMEOUT, assert_undisturbed
 from machines import SHARED
 from pretrained import needs_pytorch
-from processors import FEATURES, available, require
+from processors import FEATURES, is_native, needs_avx2
 
 OWN_MODEL = {"model": None, "data": None}
 
@@ -87,11 +87,11 @@ def test_the_example_learns(prefix, example, tmp_path):
     assert json.loads(lines[-1])["loss"] < json.loads(lines[0])["loss"] / 1000
 
 
+@needs_avx2
 def test_the_arithmetic_of_a_program_names_the_processor_whatever_the_cap(example_run):
-    require("avx2")
     run = example_run()
     run.train("--until", 1, env={"MUOND_CPU": "avx2"})
-    best = next(filter(available, reversed(FEATURES)))
+    best = next(filter(is_native, reversed(FEATURES)))
     amx = " with AMX" * ("amx_bf16" in Path("/proc/cpuinfo").read_text().split())
     assert run.checkpoint().manifest["arithmetic"].endswith(f"1 thread on {best}{amx}")
 
