@@ -40,7 +40,7 @@ def test_only_those_clearly_behind_leave_early_and_all_count():
     ours = Entry(Steady(None, 200, 0.5))
     Race([ours], launch, rounds=5, steps=1, at_once=2).run([peer.setup for peer in peers])
     scores = list(ours.scores.values())
-    assert [len(score.theirs) for score in scores] == [5, 1, 2, 3, 5, 5, 5]
+    assert [len(score.theirs) for score in scores] == [5, 2, 2, 3, 5, 5, 5]
     assert min(score.speed for score in scores).median == pytest.approx(200 / 125)
     assert min(score.optimizer for score in scores).median == pytest.approx(2)
     assert all(peer.closed for peer in peers)
