@@ -1,10 +1,10 @@
 #include "comm/mpi.h"
 
 #include "base/common.h"
+#include "base/yield.h"
 
 #include <limits.h>
 #include <mpi.h>
-#include <sched.h>
 #include <string.h>
 
 enum { ALARM_TAG = MU_CHANNELS }; /* a transfer's tag is its channel */
@@ -54,9 +54,7 @@ static void complete(mu_comm *comm, MPI_Request *requests, int count)
         if (comm->ops->while_waiting)
             comm->ops->while_waiting(comm);
         double waited = mu_now() - began;
-        if (waited < timeout)
-            sched_yield();
-        else
+        if (waited >= timeout || !mu_try_yield())
             nanosleep(&(struct timespec){.tv_nsec = waited < 10 * timeout ? 20000 : 500000}, NULL);
     }
     comm->waiting = false;

@@ -4,8 +4,9 @@
  */
 #include "device/cuda/backend.h"
 
+#include "base/yield.h"
+
 #include <math.h>
-#include <sched.h>
 #include <stdarg.h>
 
 /* Operations between two pacers. CUDA's queue holds about a thousand launches. */
@@ -48,9 +49,7 @@ bool mu_cuda_poll(mu_cuda *gpu, bool (*done)(mu_cuda *gpu, void *subject), void 
         if (waited > gpu->device.timeout)
             return mu_cuda_fail(gpu, MU_INTERRUPTED, "gave up on %s after %s", what,
                                 mu_text_duration(waited).text);
-        if (waited < eager)
-            sched_yield();
-        else
+        if (waited >= eager || !mu_try_yield())
             nanosleep(&(struct timespec){.tv_nsec = 20000}, NULL);
         /* A longer gap means that the job was suspended, which is no hang. */
         double now = mu_now();
