@@ -118,7 +118,7 @@ const mu_key mu_setting_keys[] = {
     {"train.recompute", MU_KEY_BOOL, FIELD(train.recompute), "false",
      .help = "keep only each layer's input, and redo its forward pass"},
     {"train.recompute_mlp", MU_KEY_BOOL, FIELD(train.recompute_mlp), "false",
-     .help = "redo only the MLP's gate and up projections, instead of keeping them"},
+     .help = "redo the MLP's input and its gate and up projections, instead of keeping them"},
     {"train.grad_clip", MU_KEY_NUMBER, FIELD(train.grad_clip), "1", MU_RULE_TUNING, .max = 1e30,
      .help = "the largest gradient norm; 0 is off"},
     {"train.z_loss", MU_KEY_NUMBER, FIELD(train.z_loss), "0", MU_RULE_TUNING, .max = 1,

@@ -63,11 +63,12 @@ def test_each_stage_shards_more(new_run):
     assert all(a["total"] > b["total"] for a, b in zip(few, many, strict=True))
 
 
-def test_recompute_mlp_keeps_the_gate_and_up_projections_of_one_layer(new_run):
+def test_recompute_mlp_keeps_the_input_and_the_projections_of_one_mlp(new_run):
     kept, redone = (
         planned(new_run(HUGE | {"train.recompute_mlp": on}), "--ranks", 512) for on in (False, True)
     )
-    layer = 4096 * 2 * HUGE["model"]["intermediate_size"] * 2 / 2**20
+    width = HUGE["model"]["hidden_size"] + 2 * HUGE["model"]["intermediate_size"]
+    layer = 4096 * width * 2 / 2**20
     assert kept["total"] - redone["total"] == pytest.approx(79 * layer, abs=0.2)
 
 

@@ -69,13 +69,14 @@ void mu_transformer_take_memory(mu_transformer *model, mu_memory *memory)
             saved.lse =
                 mu_memory_take(memory, MU_MEMORY_ACTIVATIONS, MU_FP32, tokens * config->heads);
             saved.attended = per_token(model, memory, queries);
-            saved.middle = per_token(model, memory, hidden);
-            if (layer == 0 || !model->options.recompute_mlp)
+            if (layer == 0 || !model->options.recompute_mlp) {
+                if (config->family->post_norms)
+                    saved.attention_out = per_token(model, memory, hidden);
+                saved.middle = per_token(model, memory, hidden);
                 saved.gate_up = per_token(model, memory, 2 * config->intermediate_size);
-            if (config->family->post_norms) {
-                saved.attention_out = per_token(model, memory, hidden);
-                saved.mlp_out = per_token(model, memory, hidden);
             }
+            if (config->family->post_norms)
+                saved.mlp_out = per_token(model, memory, hidden);
         }
         model->saved[layer] = saved;
     }

@@ -26,7 +26,7 @@ typedef struct {
     mu_dtype dtype;
     int64_t max_samples, seq_len; /* of a micro-batch */
     bool recompute;
-    bool recompute_mlp; /* the layers share one `gate_up`; with `recompute` they do anyway */
+    bool recompute_mlp; /* the layers share `attention_out`, `middle` and `gate_up` */
     mu_attention_method attention;
 } mu_transformer_options;
 

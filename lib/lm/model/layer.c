@@ -220,6 +220,14 @@ static mu_attention attention_of(const mu_transformer_layer *layer, const mu_act
     };
 }
 
+/* From attention's result to the gate and up projections. This is what `recompute_mlp` repeats. */
+static void begin_mlp(const mu_transformer_layer *layer, const mu_activations *saved)
+{
+    project_and_add(layer, MU_LAYER_O, MU_LAYER_ATTENTION_POST_NORM, saved->middle,
+                    saved->attention_out, saved->attended, saved->input);
+    norm_and_project(layer, MU_LAYER_MLP_NORM, MU_LAYER_GATE, saved->gate_up, saved->middle);
+}
+
 void mu_decoder_forward(const mu_transformer_layer *layer, const mu_activations *saved,
                         mu_buffer output)
 {
@@ -241,10 +249,8 @@ void mu_decoder_forward(const mu_transformer_layer *layer, const mu_activations 
     if (layer->max_logits.data)
         device->ops->max_logits(device, &attention, layer->max_logits);
     device->ops->attention(device, &attention);
-    project_and_add(layer, MU_LAYER_O, MU_LAYER_ATTENTION_POST_NORM, saved->middle,
-                    saved->attention_out, saved->attended, saved->input);
 
-    norm_and_project(layer, MU_LAYER_MLP_NORM, MU_LAYER_GATE, saved->gate_up, saved->middle);
+    begin_mlp(layer, saved);
     if (!output.data && !has(layer, MU_LAYER_MLP_POST_NORM))
         return;
     (config->family->gelu ? device->ops->geglu : device->ops->swiglu)(
@@ -253,8 +259,8 @@ void mu_decoder_forward(const mu_transformer_layer *layer, const mu_activations 
                     model->inner, saved->middle);
 }
 
-/* Whether a later layer's forward pass has taken the buffer since this one's. */
-static bool lost_gate_up(const mu_transformer_layer *layer)
+/* Whether a later layer's forward pass has overwritten what begin_mlp left. */
+static bool must_repeat_mlp(const mu_transformer_layer *layer)
 {
     const mu_transformer *model = layer->model;
     return model->options.recompute_mlp && !model->options.recompute &&
@@ -270,8 +276,8 @@ void mu_decoder_backward(const mu_transformer_layer *layer, const mu_activations
     mu_buffer qkv = model->qkv_gradient;
     int64_t tokens = tokens_of(layer);
 
-    if (lost_gate_up(layer))
-        norm_and_project(layer, MU_LAYER_MLP_NORM, MU_LAYER_GATE, saved->gate_up, saved->middle);
+    if (must_repeat_mlp(layer))
+        begin_mlp(layer, saved);
     mu_buffer dy = post_norm_backward(layer, MU_LAYER_MLP_POST_NORM, saved->mlp_out);
     mu_linear_input_backward(projection(layer, MU_LAYER_DOWN), model->inner, dy);
     (config->family->gelu ? device->ops->geglu_backward : device->ops->swiglu_backward)(
