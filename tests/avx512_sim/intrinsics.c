@@ -12,7 +12,7 @@
 
 enum { LANES = 16 };
 
-#define EACH_LANE(i) for (int i = 0; (i) < LANES; (i)++)
+#define EACH_LANE(i) for (int64_t i = 0; (i) < LANES; (i)++)
 
 __m512 _mm512_fmadd_ps(__m512 a, __m512 b, __m512 c)
 {
