@@ -25,7 +25,8 @@ def is_native(instruction_set):
     return FEATURES[instruction_set] in Path("/proc/cpuinfo").read_text().split()
 
 
-needs_avx2 = pytest.mark.skipif(not is_native("avx2"), reason="this processor lacks avx2")
+def needs(name):
+    return pytest.mark.skipif(not is_native(name), reason=f"this processor lacks {name}")
 
 
 @functools.cache

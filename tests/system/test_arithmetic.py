@@ -8,7 +8,7 @@ from pathlib import Path
 import golden
 import pytest
 from harness import BIN, ROOT, assert_same_run, muonctl
-from processors import FEATURES, is_native, needs_avx2, train_on, train_side_by_side
+from processors import FEATURES, is_native, needs, train_on, train_side_by_side
 
 SAME, DIFFERENT = "the run continues on the same bits", "the bits will differ"
 
@@ -17,11 +17,10 @@ def pinned(run):
     return [name for name in run.names() if (run.dir / "checkpoints" / name / "pinned").exists()]
 
 
-@needs_avx2
 @pytest.mark.parametrize(
     ("instruction_set", "emulated"),
     [(name, False) for name in FEATURES if is_native(name)]
-    + [("avx512", True), ("avx512_bf16", True)],
+    + [pytest.param(name, True, marks=needs("avx2")) for name in ("avx512", "avx512_bf16")],
 )
 def test_the_golden_digests(instruction_set, emulated, tmp_path):
     for case in golden.CASES:
@@ -32,7 +31,7 @@ def test_the_golden_digests(instruction_set, emulated, tmp_path):
         assert ("," in name) == has_own_bits, f"{case} is in {name}"
 
 
-@needs_avx2
+@needs("avx2")
 @pytest.mark.parametrize(
     ("dtype", "other"), [("fp32", "avx512"), ("fp32", "avx512_bf16"), ("bf16", "avx512")]
 )
@@ -44,7 +43,7 @@ def test_ranks_with_other_instruction_sets_train_together(new_run, dtype, other)
     assert_same_run(mixed, steady)
 
 
-@needs_avx2
+@needs("avx2")
 def test_an_overflow_passes_its_check_on_other_instruction_sets(new_run):
     """Wider tiles spread NaNs to more tokens, which shows in the gradient of an untied table."""
     keys = {
@@ -62,7 +61,7 @@ def test_an_overflow_passes_its_check_on_other_instruction_sets(new_run):
     assert mixed.history()[0]["skipped"] and not mixed.history()[-1]["skipped"]
 
 
-@needs_avx2
+@needs("avx2")
 @pytest.mark.parametrize(("dtype", "other"), [("fp32", "generic"), ("bf16", "avx512_bf16")])
 def test_another_arithmetic_is_refused_beside_and_reported_after(new_run, dtype, other):
     run, steady = new_run({"train.dtype": dtype}), new_run({"train.dtype": dtype})
@@ -128,7 +127,7 @@ def test_adapters_on_a_base_that_libm_rounded_go_on(new_run):
     assert fresh.checkpoint().manifest["base_hash"] != run.checkpoint().manifest["base_hash"]
 
 
-@needs_avx2
+@needs("generic")
 def test_the_cap_on_the_instruction_set(new_run):
     def in_use(cap):
         version = subprocess.check_output(

@@ -3,7 +3,7 @@
 import golden
 import pytest
 from harness import assert_same_run
-from processors import needs_avx2, train_on, train_side_by_side
+from processors import needs, train_on, train_side_by_side
 
 
 @pytest.mark.parametrize("case", golden.CASES)
@@ -11,7 +11,7 @@ def test_the_golden_digests(case, tmp_path):
     assert "," not in golden.check(case, "neon", tmp_path)
 
 
-@needs_avx2
+@needs("avx2")
 @pytest.mark.parametrize("moves", [("avx2", "avx512", "neon"), ("neon", "avx2")], ids="-".join)
 def test_a_run_moves_between_processors(new_run, moves):
     keys = golden.REFINED | {"train.eval_every": 1}
@@ -25,7 +25,7 @@ def test_a_run_moves_between_processors(new_run, moves):
     assert not list(moved.dir.glob("checkpoints/*/pinned"))
 
 
-@needs_avx2
+@needs("avx2")
 def test_ranks_on_two_architectures_train_together(new_run):
     """Each repeats the other's micro-batches, even those that overflow into NaNs of unlike bits."""
     keys = golden.SHORT | golden.CASES["refined_fp16"] | {"train.verify_every": 1}

@@ -14,7 +14,7 @@ import pytest
 from harness import BIN, ENDLESS, ENVIRONMENT, ROOT, TIMEOUT, assert_undisturbed
 from machines import SHARED
 from pretrained import needs_pytorch
-from processors import FEATURES, is_native, needs_avx2
+from processors import FEATURES, is_native, needs
 
 OWN_MODEL = {"model": None, "data": None}
 
@@ -87,7 +87,7 @@ def test_the_example_learns(prefix, example, tmp_path):
     assert json.loads(lines[-1])["loss"] < json.loads(lines[0])["loss"] / 1000
 
 
-@needs_avx2
+@needs("avx2")
 def test_the_arithmetic_of_a_program_names_the_processor_whatever_the_cap(example_run):
     run = example_run()
     run.train("--until", 1, env={"MUOND_CPU": "avx2"})
