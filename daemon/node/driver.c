@@ -41,21 +41,23 @@ static void conclude(mu_driver *driver, json_t *partial, mu_launch_end end)
 static json_t *explain_silent_end(const mu_driver *driver, int wait_status, mu_node_set *at_fault)
 {
     const mu_launch *launch = &driver->supervisor->launch;
-    int rank = mu_node_set_count(&launch->members) == 1 ? 0 : driver->launcher->dead_rank;
+    const mu_rank_death *death = &launch->death;
     bool refused =
         WIFEXITED(wait_status) && WEXITSTATUS(wait_status) == mu_code_exit_status(MU_CONFIG);
     bool lost_node = launch->killed && launch->culprit == MU_NO_NODE;
-    if (rank >= 0 && !refused && !lost_node)
-        *at_fault = mu_launch_nodes_at_fault(driver->supervisor, rank, 1);
+    bool blames_a_node = !refused && !lost_node;
+    mu_text how = launch->killed
+                      ? launch->stop_reason
+                      : mu_text_of("the ranks %s", mu_child_describe_end(wait_status).text);
+    if (blames_a_node && death->happened) {
+        *at_fault = mu_node_set_of(death->node);
+        how = mu_text_of("rank %d on %s died, and %s", death->rank,
+                         mu_peers_name(driver->peers, death->node), how.text);
+    } else if (blames_a_node && mu_node_set_count(&launch->members) == 1) {
+        *at_fault = launch->members;
+    }
     mu_error cause;
-    mu_error_set(&cause, refused ? MU_CONFIG : MU_FAILED, "the ranks %s",
-                 mu_child_describe_end(wait_status).text);
-    if (driver->launcher->dead_rank >= 0 && !refused && !lost_node)
-        mu_error_set(&cause, MU_FAILED, "rank %d on %s died, and the ranks %s", rank,
-                     mu_peers_name(driver->peers, mu_node_set_first(at_fault)),
-                     mu_child_describe_end(wait_status).text);
-    else if (launch->killed)
-        mu_error_set(&cause, MU_FAILED, "%s", launch->stop_reason.text);
+    mu_error_set(&cause, refused && !launch->killed ? MU_CONFIG : MU_FAILED, "%s", how.text);
     return mu_launch_spec_failure(&cause);
 }
 

@@ -8,6 +8,8 @@
 
 #include "daemon/node/peers.h"
 
+int mu_launch_world_size(const mu_supervisor *supervisor);
+
 /* For the supervisor's launch. Returns a new list of strings. */
 json_t *mu_launch_command(const mu_peers *peers, bool paused);
 

@@ -13,6 +13,9 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+/* A program may print without ever ending a line, as a progress bar does. */
+enum { MAX_LINE_BYTES = 32 * 1024 };
+
 /* Sends what mpirun's agent has printed to the member that it is meant for. */
 static void send_launch(mu_launcher *launcher, json_t *values)
 {
@@ -46,14 +49,23 @@ static void on_output(mu_line_stream *stream, char *line)
     json_decref(values);
 }
 
+static void report_death(mu_supervisor *supervisor, int rank)
+{
+    mu_node_set node = mu_launch_nodes_at_fault(supervisor, rank, 1);
+    mu_supervisor_on_rank_death(supervisor, rank, mu_node_set_first(&node));
+}
+
 /* The ranks' log comes this way too, and is passed on as it is. */
 static void on_errors(mu_line_stream *stream, char *line)
 {
     mu_launcher *launcher = stream->owner;
+    int dead_rank;
     if (!line)
         close_stream(&launcher->errors);
-    else if (!mu_openmpi_read_trace(line, &launcher->dead_rank))
+    else if (!mu_openmpi_read_trace(line, &dead_rank))
         fprintf(stderr, "%s\n", line);
+    else if (dead_rank >= 0)
+        report_death(launcher->peers->supervisor, dead_rank);
 }
 
 static bool clear_folder(const mu_cluster_config *cluster, mu_error *error)
@@ -74,22 +86,29 @@ static int open_pipe(mu_launcher *launcher, mu_line_stream **stream, mu_line_han
         mu_error_set_errno(error, MU_FAILED, "cannot create a pipe");
         return -1;
     }
+    (*stream)->limit = MAX_LINE_BYTES;
+    (*stream)->splits_long_lines = true;
     uv_pipe_open(&(*stream)->pipe, ends[0]);
     mu_line_stream_read(*stream);
     return ends[1];
 }
 
-/* Takes over the command. Its errors are read if there are other nodes, which they may name. */
+/* Whether this node leads several ranks. A single rank is started without mpirun. */
+static bool runs_mpirun(const mu_supervisor *supervisor)
+{
+    return mu_supervisor_leads(supervisor) && mu_launch_world_size(supervisor) > 1;
+}
+
+/* Takes over the command. The errors of mpirun are read, since they tell of a rank's death. */
 static bool start(mu_launcher *launcher, json_t *command, mu_error *error)
 {
-    bool has_followers = mu_node_set_count(&launcher->peers->supervisor->launch.members) > 1;
+    bool traced = runs_mpirun(launcher->peers->supervisor);
     int output = open_pipe(launcher, &launcher->output, on_output, error);
-    int errors =
-        has_followers ? open_pipe(launcher, &launcher->errors, on_errors, error) : STDERR_FILENO;
+    int errors = traced ? open_pipe(launcher, &launcher->errors, on_errors, error) : STDERR_FILENO;
     pid_t pid = output >= 0 && errors >= 0 ? mu_child_start(command, output, errors, error) : -1;
     if (output >= 0)
         close(output);
-    if (has_followers && errors >= 0)
+    if (traced && errors >= 0)
         close(errors);
     launcher->program = mu_text_of("%s", json_string_value(json_array_get(command, 0)));
     json_decref(command);
@@ -99,7 +118,6 @@ static bool start(mu_launcher *launcher, json_t *command, mu_error *error)
         return false;
     }
     launcher->pid = pid;
-    launcher->dead_rank = -1;
     return true;
 }
 

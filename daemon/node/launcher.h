@@ -26,7 +26,6 @@ typedef struct {
 
     /* Only on the leader. */
     mu_relay relay;
-    int dead_rank; /* the first whose process has ended unasked, by mpirun's account, or -1 */
 } mu_launcher;
 
 /* Starts the supervisor's launch, with this node as the leader. */

@@ -64,6 +64,19 @@ static void give_buffer(uv_handle_t *handle, size_t suggested, uv_buf_t *buffer)
         uv_buf_init(stream->input + stream->used, (unsigned)(stream->capacity - stream->used));
 }
 
+/* Hands over a full buffer but for its last character, if that is UTF-8. Returns where that is. */
+static char *split_line(mu_line_stream *stream)
+{
+    char *stop = stream->input + stream->used, *cut = stop - 1;
+    while (stop - cut < 4 && (*cut & 0xC0) == 0x80)
+        cut--;
+    char first = *cut;
+    *cut = '\0';
+    stream->on_line(stream, stream->input);
+    *cut = first;
+    return cut;
+}
+
 static void on_read(uv_stream_t *base, ssize_t count, const uv_buf_t *buffer)
 {
     mu_line_stream *stream = (mu_line_stream *)base;
@@ -79,6 +92,8 @@ static void on_read(uv_stream_t *base, ssize_t count, const uv_buf_t *buffer)
         stream->on_line(stream, line);
         line = newline + 1;
     }
+    if (stream->splits_long_lines && line == stream->input && stream->used >= stream->limit)
+        line = split_line(stream);
     stream->used = (size_t)(stop - line);
     memmove(stream->input, line, stream->used);
 }

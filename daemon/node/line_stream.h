@@ -22,8 +22,9 @@ struct mu_line_stream {
         uv_pipe_t pipe;
     };
     void *owner;
-    size_t limit; /* a longer line ends the stream */
-    int status;   /* at the end: libuv's error */
+    size_t limit; /* a longer line ends the stream, unless `splits_long_lines` is set */
+    bool splits_long_lines;
+    int status; /* at the end: libuv's error */
 
     mu_line_handler *on_line;
     uv_connect_t connecting;

@@ -209,8 +209,7 @@ json_t *mu_openmpi_mpirun(const mu_cluster_config *cluster, const mu_mpi_host *h
                               "--stdin", "none", "--wdir", "/");
     add_common_settings(words, rte, cluster);
     add_network_settings(words, rte, cluster, hosts, count);
-    if (count > 1)
-        set(words, rte->scope, "state_base_verbose", "1");
+    set(words, rte->scope, "state_base_verbose", "1");
     add_hosts(words, hosts, count);
     json_array_extend(words, rank);
     json_decref(rank);
@@ -288,7 +287,8 @@ json_t *mu_openmpi_read_agent(const char *line)
 bool mu_openmpi_read_trace(const char *line, int *dead_rank)
 {
     const char *event = line[0] == '[' ? strstr(line, "] ACTIVAT") : NULL;
-    if (event && *dead_rank < 0 &&
+    *dead_rank = -1;
+    if (event &&
         matches(event, "] ACTIVATE PROC [^ ]*(,1]|@1),[0-9]{1,9}] STATE (ABORTED BY SIGNAL|"
                        "EXITED WITH NON-ZERO|TERMINATED WITHOUT SYNC|FAILED TO).*"))
         *dead_rank = (int)strtol(strchr(strpbrk(event, "@,") + 1, ',') + 1, NULL, 10);

@@ -35,8 +35,8 @@ int mu_openmpi_agent_main(int argc, char **argv);
 json_t *mu_openmpi_read_agent(const char *line);
 
 /*
- * On several nodes mpirun traces its processes' states on its standard error, because its own
- * report often names no rank that dies early. Returns whether `line` is of that trace. If the line
- * tells of a rank's death and `dead_rank` is still negative, sets that.
+ * mpirun traces its processes' states on its standard error, because its own report comes only when
+ * it ends, and often names no rank that dies early. Returns whether `line` is of that trace. Sets
+ * `dead_rank` to the rank whose death the line tells of, or else to -1.
  */
 bool mu_openmpi_read_trace(const char *line, int *dead_rank);

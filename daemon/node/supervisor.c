@@ -6,6 +6,7 @@ static const double MAX_TIME_STEP_SECONDS = 1;
 static const double SETTLE_SECONDS = 1; /* for the rest of the cluster to show up */
 static const double MAX_SETTLE_SECONDS = 10;
 static const double STUCK_SECONDS = 5; /* after a kill */
+static const double ABORT_SECONDS = 5; /* for mpirun to end once a rank has died */
 
 void mu_supervisor_init(mu_supervisor *supervisor, const mu_supervisor_setup *setup, double clock)
 {
@@ -119,6 +120,13 @@ static bool find_doom_as_leader(mu_supervisor *supervisor, mu_text *reason)
     if (cut_off != MU_NO_NODE) {
         mu_node_set_add(&supervisor->deserters, cut_off);
         *reason = mu_text_of("node %s is lost to another node", name_of(supervisor, cut_off));
+        return true;
+    }
+    /* Open MPI can deadlock while it ends a job, if a rank is killed as it connects to PMIx. */
+    if (launch->death.happened && supervisor->now - launch->death.at > ABORT_SECONDS) {
+        launch->culprit = launch->death.node;
+        *reason = mu_text_of("mpirun has not ended the job within %s",
+                             mu_text_duration(ABORT_SECONDS).text);
         return true;
     }
     /* The ranks' own watchdogs act sooner and say more. This is for when all of them hang. */

@@ -4,8 +4,10 @@
  * allocates nothing. Its caller reports the time and the events, and then takes the actions from
  * mu_supervisor_next. daemon/node/driver.h does that for the daemon, and a simulation in the tests.
  *
- * Ranks are killed only when they can no longer save: a member or the leader is lost, or rank 0 has
- * stopped answering. For more nodes or a new config they are asked to end only if they can save.
+ * Ranks are killed only when they can no longer save: a member or the leader is lost, rank 0 has
+ * stopped answering, or a rank has died and mpirun does not end. For more nodes or a new config
+ * they are asked to end only if they can save.
+ *
  * A launch that fails is retried with exponential backoff, unless its end is final, which means
  * that another launch would only repeat it. A node that fails or leaves gets a strike (strikes.h).
  *
@@ -20,6 +22,13 @@ enum { MU_NOT_FINAL = -1 };
 
 /* How the leader has asked its ranks to end. A later constant overrules an earlier one. */
 typedef enum { MU_STOP_UNASKED, MU_STOP_IF_SAVED, MU_STOP_ANYWAY } mu_stop_kind;
+
+/* The first rank of a launch whose process has ended unasked, by mpirun's account. */
+typedef struct {
+    bool happened;
+    int rank, node;
+    double at;
+} mu_rank_death;
 
 /* One start of the ranks on a set of nodes. A node has processes of at most one at a time. */
 typedef struct {
@@ -36,6 +45,7 @@ typedef struct {
     int64_t replaces;
     double started_at, answered_at; /* the latter is when rank 0 was last heard from */
     bool answered, owns_run;
+    mu_rank_death death;
     bool outdated; /* its ranks have a config that is no longer in force */
     int culprit;   /* the node for whose fault it was killed, or MU_NO_NODE */
     mu_stop_kind stop;
@@ -146,6 +156,7 @@ void mu_supervisor_on_refusal(mu_supervisor *supervisor, int node, int64_t id, c
 /* Rank 0 has answered. Its job owns the run once it has restored. */
 void mu_supervisor_on_answer(mu_supervisor *supervisor, bool owns_run);
 void mu_supervisor_on_saved(mu_supervisor *supervisor);
+void mu_supervisor_on_rank_death(mu_supervisor *supervisor, int rank, int node);
 void mu_supervisor_on_stopped_by_client(mu_supervisor *supervisor, const char *reason);
 
 /* They train on, since their save has failed. Returns the delay until they are asked again. */

@@ -127,6 +127,15 @@ void mu_supervisor_on_saved(mu_supervisor *supervisor)
     supervisor->launch.next_stop = 0;
 }
 
+/* Only the first counts, since the others follow from it. */
+void mu_supervisor_on_rank_death(mu_supervisor *supervisor, int rank, int node)
+{
+    mu_rank_death *death = &supervisor->launch.death;
+    if (!death->happened)
+        *death =
+            (mu_rank_death){.happened = true, .rank = rank, .node = node, .at = supervisor->now};
+}
+
 void mu_supervisor_on_stopped_by_client(mu_supervisor *supervisor, const char *reason)
 {
     mu_launch *launch = &supervisor->launch;

@@ -12,7 +12,7 @@ import pytest
 from harness import ENDLESS, Connection, assert_undisturbed, wait_for
 from hosts import Node, bridged_hosts, cluster_keys
 from machines import execute
-from test_node import children, rank_of
+from test_node import children, is_alive, rank_of
 from test_schemas import check
 
 CLONE_NEWNS = 0x20000
@@ -135,6 +135,21 @@ def test_a_node_whose_rank_always_dies_is_left_out_for_longer_and_longer(new_run
     os.kill(ranks_on(b)[0], signal.SIGKILL)
     wait_for(lambda: a.daemon.log.count("launching") > launches, "the next launch")
     assert "has had" not in a.daemon.log.partition("is reloaded")[2]  # its record is cleared
+
+
+def test_a_dead_rank_is_replaced_although_open_mpi_hangs(new_run, hosts, tmp_path):
+    """mpirun waits for its daemon on a third node, which is frozen as if it had deadlocked."""
+    run = new_run(ENDLESS | cluster_keys(tmp_path, hosts) | {"checkpoint.every_steps": 10})
+    a, b, c = (Node(run, host) for host in hosts)
+    c.wait_for_a_step_on(a, b, c)
+    (orted,) = children(c.daemon.process.pid)
+    os.kill(orted, signal.SIGSTOP)
+    os.kill(ranks_on(b)[0], signal.SIGKILL)
+    cause = f"rank 1 on {hosts[1].address} died, and mpirun has not ended the job within 5s"
+    wait_for(lambda: cause in a.daemon.log and not is_alive(orted), cause)
+    c.wait_for_a_step_on(a, b, c)
+    c.ctl("stop")
+    assert_undisturbed(run, new_run(ENDLESS))
 
 
 def test_a_node_that_comes_and_goes_is_left_out(new_run, hosts, tmp_path):

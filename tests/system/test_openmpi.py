@@ -3,6 +3,9 @@
 import json
 import os
 import random
+import re
+import shutil
+import signal
 import subprocess
 
 import pytest
@@ -10,6 +13,7 @@ from conda import conda_prefix
 from harness import BIN, ENDLESS, TIMEOUT, assert_undisturbed, wait_for
 from hosts import GATEWAY, Node, bridged_hosts, cluster_keys
 from test_bad_nodes import ranks_on
+from test_node import children, rank_of
 
 # Past 56 nodes mpirun once left their list out, at 64 PRRTE begins a tree, and at 128 it refuses.
 NODES = int(os.environ.get("MUOND_TEST_NODES", 130))
@@ -39,6 +43,33 @@ def test_a_cluster_loses_its_leader_and_ends_on_the_same_bits(new_run, tmp_path,
         logs = b.daemon.wait() + c.daemon.wait() + a.daemon.log
     assert "invalid value" not in logs
     assert_undisturbed(run, new_run(keys))
+
+
+def test_one_node_replaces_an_mpirun_that_outlives_its_ranks(new_run, tmp_path, openmpi):
+    """Before it starts, this mpirun also prints more than a line may hold, as a progress bar may."""
+    path = openmpi.get("PATH", os.environ["PATH"])
+    bar = "\N{FULL BLOCK}" * 1_500_000
+    (tmp_path / "bar").write_text(bar + "\n")
+    hanging = tmp_path / "bin/mpirun"
+    hanging.parent.mkdir()
+    hanging.write_text(
+        f"""#!/bin/sh
+        cat '{tmp_path}/bar' >&2
+        setpriv --pdeathsig KILL '{shutil.which("mpirun", path=path)}' "$@"
+        exec sleep infinity
+        """
+    )
+    hanging.chmod(0o755)
+    run = new_run(ENDLESS | {"cluster.ranks_per_node": 2})
+    daemon = run.start("--node", env=openmpi | {"PATH": f"{hanging.parent}:{path}"})
+    daemon.wait_until("running")
+    assert daemon.log.count(bar[0]) == len(bar)
+    (mpirun,) = children(rank_of(daemon))
+    os.kill(children(mpirun)[1], signal.SIGKILL)
+    wait_for(lambda: daemon.log.count("launching") == 2, "the next launch")
+    assert re.search("rank 1 on .* died, and mpirun has not ended the job", daemon.log)
+    daemon.wait_until("running")
+    assert "ACTIVAT" not in daemon.log
 
 
 def test_each_of_many_scattered_nodes_runs_a_rank(tmp_path, openmpi):

@@ -41,3 +41,5 @@ add_mistake(no_back_off daemon/node/strikes.c
   "count - 2" "-2" "one fault")
 add_mistake(leader_is_always_right daemon/node/supervisor_events.c
   "count > 1 : they_know" "false : false" "one fault")
+add_mistake(hung_mpirun_is_awaited daemon/node/supervisor.c
+  "launch->death.happened" "false" "one fault")

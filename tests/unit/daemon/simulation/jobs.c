@@ -39,7 +39,7 @@ void kill_process(world *w, int n)
     }
 }
 
-static void end_job(world *w, job *j, mu_code code, bool reported, mu_node_set at_fault)
+static void end_ranks(world *w, job *j, mu_code code, bool reported, mu_node_set at_fault)
 {
     j->end = (mu_launch_end){.error.code = code,
                              .failed = code != MU_INTERRUPTED,
@@ -51,14 +51,26 @@ static void end_job(world *w, job *j, mu_code code, bool reported, mu_node_set a
         j->phase = ENDED;
     if (reported && w->owner == j && !w->nodes[j->leader].cut_from_storage)
         w->owner = NULL;
+}
+
+static void end_job(world *w, job *j, mu_code code, bool reported, mu_node_set at_fault)
+{
+    end_ranks(w, j, code, reported, at_fault);
     kill_process(w, j->leader);
 }
 
+/* Now and then mpirun hangs, and is left for the supervisor to kill. */
 void crash_rank(world *w, int n)
 {
     job *j = w->nodes[n].job;
-    if (j && j->phase != ENDED && is_whole(w, j))
-        end_job(w, j, MU_FAILED, false, mu_node_set_of(n));
+    if (!j || j->phase == ENDED || !is_whole(w, j))
+        return;
+    mu_supervisor_on_rank_death(&w->nodes[j->leader].supervisor, n, n);
+    end_ranks(w, j, MU_FAILED, false, mu_node_set_of(n));
+    if (pick(w, 4) == 0)
+        j->phase = ENDED;
+    else
+        kill_process(w, j->leader);
 }
 
 job *start_job(world *w, int leader, mu_claimant claimant)
@@ -209,6 +221,8 @@ static void train(world *w, job *j, bool whole)
 
 static void lead(world *w, job *j)
 {
+    if (j->phase == ENDED)
+        return;
     bool whole = is_whole(w, j);
     /* Rank 0's watchdog ends a job that hangs, but the supervisor must do without that too. */
     if (j->phase != GATHERING && whole)
