@@ -13,8 +13,11 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-/* A program may print without ever ending a line, as a progress bar does. */
-enum { MAX_LINE_BYTES = 32 * 1024 };
+/*
+ * A program may print without ever ending a line, as a progress bar does. Longer lines than these
+ * are passed on in pieces. The first is what a line of the log holds.
+ */
+enum { MAX_OUTPUT_LINE = PATH_MAX, MAX_ERRORS_LINE = 8 * PATH_MAX };
 
 /* Sends what mpirun's agent has printed to the member that it is meant for. */
 static void send_launch(mu_launcher *launcher, json_t *values)
@@ -59,12 +62,15 @@ static void report_death(mu_supervisor *supervisor, int rank)
 static void on_errors(mu_line_stream *stream, char *line)
 {
     mu_launcher *launcher = stream->owner;
-    int dead_rank;
-    if (!line)
+    if (!line) {
         close_stream(&launcher->errors);
-    else if (!mu_openmpi_read_trace(line, &dead_rank))
-        fprintf(stderr, "%s\n", line);
-    else if (dead_rank >= 0)
+        return;
+    }
+    int dead_rank;
+    const char *trace = mu_openmpi_find_trace(line, &dead_rank);
+    if (trace != line)
+        fprintf(stderr, "%.*s\n", (int)(trace ? (size_t)(trace - line) : strlen(line)), line);
+    if (dead_rank >= 0)
         report_death(launcher->peers->supervisor, dead_rank);
 }
 
@@ -78,7 +84,7 @@ static bool clear_folder(const mu_cluster_config *cluster, mu_error *error)
 
 /* Returns the end to write to, or -1. */
 static int open_pipe(mu_launcher *launcher, mu_line_stream **stream, mu_line_handler *on_line,
-                     mu_error *error)
+                     size_t limit, mu_error *error)
 {
     int ends[2];
     *stream = mu_line_stream_new(launcher->loop, UV_NAMED_PIPE, on_line, launcher);
@@ -86,8 +92,8 @@ static int open_pipe(mu_launcher *launcher, mu_line_stream **stream, mu_line_han
         mu_error_set_errno(error, MU_FAILED, "cannot create a pipe");
         return -1;
     }
-    (*stream)->limit = MAX_LINE_BYTES;
-    (*stream)->splits_long_lines = true;
+    (*stream)->limit = limit;
+    (*stream)->takes_partial_lines = true;
     uv_pipe_open(&(*stream)->pipe, ends[0]);
     mu_line_stream_read(*stream);
     return ends[1];
@@ -103,8 +109,9 @@ static bool runs_mpirun(const mu_supervisor *supervisor)
 static bool start(mu_launcher *launcher, json_t *command, mu_error *error)
 {
     bool traced = runs_mpirun(launcher->peers->supervisor);
-    int output = open_pipe(launcher, &launcher->output, on_output, error);
-    int errors = traced ? open_pipe(launcher, &launcher->errors, on_errors, error) : STDERR_FILENO;
+    int output = open_pipe(launcher, &launcher->output, on_output, MAX_OUTPUT_LINE, error);
+    int errors = traced ? open_pipe(launcher, &launcher->errors, on_errors, MAX_ERRORS_LINE, error)
+                        : STDERR_FILENO;
     pid_t pid = output >= 0 && errors >= 0 ? mu_child_start(command, output, errors, error) : -1;
     if (output >= 0)
         close(output);
@@ -178,6 +185,8 @@ bool mu_launcher_reap(mu_launcher *launcher, int *wait_status)
     if (!launcher->pid || waitpid(launcher->pid, wait_status, WNOHANG) <= 0)
         return false;
     launcher->pid = 0;
+    if (launcher->output)
+        mu_line_stream_drain(launcher->output);
     if (launcher->errors)
         mu_line_stream_drain(launcher->errors);
     close_stream(&launcher->errors);

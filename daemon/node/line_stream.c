@@ -41,8 +41,32 @@ void mu_line_stream_close(mu_line_stream *stream)
         uv_close(&stream->handle, destroy);
 }
 
+/* Makes room for more input, unless the limit is reached or memory is short. */
+static void grow(mu_line_stream *stream)
+{
+    if (stream->used < stream->capacity || stream->capacity >= stream->limit)
+        return;
+    size_t capacity = stream->capacity ? 2 * stream->capacity : FIRST_CAPACITY;
+    char *input = realloc(stream->input, capacity);
+    if (input) {
+        stream->input = input;
+        stream->capacity = capacity;
+    }
+}
+
+static void finish_last_line(mu_line_stream *stream)
+{
+    if (!stream->takes_partial_lines || stream->used == 0 || uv_is_closing(&stream->handle))
+        return;
+    grow(stream);
+    stream->input[mu_min((int64_t)stream->used, (int64_t)stream->capacity - 1)] = '\0';
+    stream->used = 0;
+    stream->on_line(stream, stream->input);
+}
+
 static void end(mu_line_stream *stream, int status)
 {
+    finish_last_line(stream);
     stream->status = status;
     if (!uv_is_closing(&stream->handle))
         stream->on_line(stream, NULL);
@@ -52,19 +76,12 @@ static void end(mu_line_stream *stream, int status)
 static void give_buffer(uv_handle_t *handle, size_t suggested, uv_buf_t *buffer)
 {
     mu_line_stream *stream = (mu_line_stream *)handle;
-    if (stream->used == stream->capacity && stream->capacity < stream->limit) {
-        size_t capacity = stream->capacity ? 2 * stream->capacity : FIRST_CAPACITY;
-        char *input = realloc(stream->input, capacity);
-        if (input) {
-            stream->input = input;
-            stream->capacity = capacity;
-        }
-    }
+    grow(stream);
     *buffer =
         uv_buf_init(stream->input + stream->used, (unsigned)(stream->capacity - stream->used));
 }
 
-/* Hands over a full buffer but for its last character, if that is UTF-8. Returns where that is. */
+/* Hands over a full buffer but for its last UTF-8 character, and returns where that begins. */
 static char *split_line(mu_line_stream *stream)
 {
     char *stop = stream->input + stream->used, *cut = stop - 1;
@@ -92,7 +109,7 @@ static void on_read(uv_stream_t *base, ssize_t count, const uv_buf_t *buffer)
         stream->on_line(stream, line);
         line = newline + 1;
     }
-    if (stream->splits_long_lines && line == stream->input && stream->used >= stream->limit)
+    if (stream->takes_partial_lines && line == stream->input && stream->used >= stream->limit)
         line = split_line(stream);
     stream->used = (size_t)(stop - line);
     memmove(stream->input, line, stream->used);
@@ -106,9 +123,10 @@ void mu_line_stream_drain(mu_line_stream *stream)
         give_buffer(&stream->handle, 0, &buffer);
         ssize_t count = read(descriptor, buffer.base, buffer.len);
         if (count <= 0)
-            return;
+            break;
         on_read(&stream->base, count, &buffer);
     }
+    finish_last_line(stream);
 }
 
 int mu_line_stream_read(mu_line_stream *stream)

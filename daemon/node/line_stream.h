@@ -22,8 +22,9 @@ struct mu_line_stream {
         uv_pipe_t pipe;
     };
     void *owner;
-    size_t limit; /* a longer line ends the stream, unless `splits_long_lines` is set */
-    bool splits_long_lines;
+    size_t limit; /* a longer line ends the stream */
+    /* Instead, the handler gets such a line in pieces, and also a last line with no newline. */
+    bool takes_partial_lines;
     int status; /* at the end: libuv's error */
 
     mu_line_handler *on_line;

@@ -216,14 +216,16 @@ json_t *mu_openmpi_mpirun(const mu_cluster_config *cluster, const mu_mpi_host *h
     return words;
 }
 
-static bool matches(const char *value, const char *pattern)
+/* Where the first match begins, or NULL. */
+static const char *find(const char *text, const char *pattern)
 {
-    regex_t whole;
-    if (regcomp(&whole, mu_text_of("^%s$", pattern).text, REG_EXTENDED | REG_NOSUB) != 0)
-        return false;
-    bool matched = regexec(&whole, value, 0, NULL, 0) == 0;
-    regfree(&whole);
-    return matched;
+    regex_t compiled;
+    regmatch_t match;
+    if (regcomp(&compiled, pattern, REG_EXTENDED) != 0)
+        return NULL;
+    bool found = regexec(&compiled, text, 1, &match, 0) == 0;
+    regfree(&compiled);
+    return found ? text + match.rm_so : NULL;
 }
 
 json_t *mu_openmpi_orted(const mu_cluster_config *cluster, const json_t *values, mu_error *error)
@@ -236,7 +238,7 @@ json_t *mu_openmpi_orted(const mu_cluster_config *cluster, const json_t *values,
     set(words, rte->scope, "ess", "env");
     for (int i = 0; i < MU_COUNT(rte->passed); i++) {
         const char *name = rte->passed[i].name, *value = mu_json_get_text(values, name);
-        if (!matches(value, rte->passed[i].pattern)) {
+        if (!find(value, mu_text_of("^%s$", rte->passed[i].pattern).text)) {
             mu_error_set(error, MU_FAILED, "the launch has no %s that suits %s", name,
                          mu_mpi_library().text);
             json_decref(words);
@@ -283,14 +285,19 @@ json_t *mu_openmpi_read_agent(const char *line)
     return mark ? json_loads(mark + strlen(AGENT_MARK), 0, NULL) : NULL;
 }
 
-/* "[host:9] [[7,0],0] ACTIVATE PROC [[7,1],RANK] STATE ...", or from version 5 "[NAME@1,RANK]". */
-bool mu_openmpi_read_trace(const char *line, int *dead_rank)
+/*
+ * Version 4 writes "[host:9] [[7,0],0] ACTIVATE PROC [[7,1],RANK] STATE ...",
+ * and version 5 "[host:9] [NAME@0,0] [TIME] ACTIVATE PROC [NAME@1,RANK] STATE ...".
+ */
+const char *mu_openmpi_find_trace(const char *line, int *dead_rank)
 {
-    const char *event = line[0] == '[' ? strstr(line, "] ACTIVAT") : NULL;
-    *dead_rank = -1;
-    if (event &&
-        matches(event, "] ACTIVATE PROC [^ ]*(,1]|@1),[0-9]{1,9}] STATE (ABORTED BY SIGNAL|"
-                       "EXITED WITH NON-ZERO|TERMINATED WITHOUT SYNC|FAILED TO).*"))
-        *dead_rank = (int)strtol(strchr(strpbrk(event, "@,") + 1, ',') + 1, NULL, 10);
-    return event;
+    static const char START[] =
+        "\\[[^][ ]+:" NUMBER "] \\[[^ ]+] (\\[[0-9.]+] )?ACTIVAT(E|ING) (JOB|PROC) ";
+    static const char DEATH[] =
+        "] ACTIVATE PROC [^ ]*(,1]|@1),[0-9]{1,9}] STATE "
+        "(ABORTED BY SIGNAL|EXITED WITH NON-ZERO|TERMINATED WITHOUT SYNC|FAILED TO)";
+    const char *trace = strstr(line, "] ACTIVAT") ? find(line, START) : NULL;
+    const char *death = trace ? find(trace, DEATH) : NULL;
+    *dead_rank = death ? (int)strtol(strchr(strpbrk(death, "@,") + 1, ',') + 1, NULL, 10) : -1;
+    return trace;
 }

@@ -36,7 +36,8 @@ json_t *mu_openmpi_read_agent(const char *line);
 
 /*
  * mpirun traces its processes' states on its standard error, because its own report comes only when
- * it ends, and often names no rank that dies early. Returns whether `line` is of that trace. Sets
- * `dead_rank` to the rank whose death the line tells of, or else to -1.
+ * it ends, and often names no rank that dies early. Returns where that trace begins in `line`, or
+ * NULL. Text before it is a line that a rank has not finished. Sets `dead_rank` to the rank whose
+ * death the trace tells of, or else to -1.
  */
-bool mu_openmpi_read_trace(const char *line, int *dead_rank);
+const char *mu_openmpi_find_trace(const char *line, int *dead_rank);

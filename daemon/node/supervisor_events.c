@@ -185,7 +185,7 @@ static mu_node_set find_culprits(const mu_supervisor *supervisor, const mu_launc
     if (!end->failed || code == MU_BUSY || code == MU_DIVERGED || supervisor->membership.size == 1)
         return MU_NO_NODES;
     if (mu_node_set_first(&end->at_fault) == MU_NO_NODE) {
-        if (launch->killed)
+        if (launch->killed && !end->reported) /* the ranks' own account comes first */
             return launch->culprit == MU_NO_NODE ? MU_NO_NODES : mu_node_set_of(launch->culprit);
         bool never_started = !end->reported && !launch->answered && code != MU_CONFIG;
         return never_started ? leader : MU_NO_NODES;

@@ -46,16 +46,17 @@ def test_a_cluster_loses_its_leader_and_ends_on_the_same_bits(new_run, tmp_path,
 
 
 def test_one_node_replaces_an_mpirun_that_outlives_its_ranks(new_run, tmp_path, openmpi):
-    """Before it starts, this mpirun also prints more than a line may hold, as a progress bar may."""
+    """It also prints long progress bars, of which the last never gets its newline."""
     path = openmpi.get("PATH", os.environ["PATH"])
-    bar = "\N{FULL BLOCK}" * 1_500_000
-    (tmp_path / "bar").write_text(bar + "\n")
+    block, length = "\N{FULL BLOCK}", 30_000
+    (tmp_path / "bar").write_text(block * length)
     hanging = tmp_path / "bin/mpirun"
     hanging.parent.mkdir()
     hanging.write_text(
         f"""#!/bin/sh
-        cat '{tmp_path}/bar' >&2
         setpriv --pdeathsig KILL '{shutil.which("mpirun", path=path)}' "$@"
+        cat '{tmp_path}/bar'
+        cat '{tmp_path}/bar' >&2
         exec sleep infinity
         """
     )
@@ -63,11 +64,11 @@ def test_one_node_replaces_an_mpirun_that_outlives_its_ranks(new_run, tmp_path, 
     run = new_run(ENDLESS | {"cluster.ranks_per_node": 2})
     daemon = run.start("--node", env=openmpi | {"PATH": f"{hanging.parent}:{path}"})
     daemon.wait_until("running")
-    assert daemon.log.count(bar[0]) == len(bar)
     (mpirun,) = children(rank_of(daemon))
     os.kill(children(mpirun)[1], signal.SIGKILL)
     wait_for(lambda: daemon.log.count("launching") == 2, "the next launch")
     assert re.search("rank 1 on .* died, and mpirun has not ended the job", daemon.log)
+    assert daemon.log.count(block) == 2 * length
     daemon.wait_until("running")
     assert "ACTIVAT" not in daemon.log
 

@@ -70,13 +70,18 @@ static void the_trace_names_a_rank_that_dies(void **state)
         {"ACTIVATE PROC [[7,0],2] STATE FAILED TO START AT a.c:1", -1}, /* a daemon */
         {"ACTIVATING JOB prterun-a-9@1 STATE RUNNING", -1},
     };
-    for (int i = 0; i < MU_COUNT(cases); i++) {
-        mu_text line = mu_text_of("[a:9] [[7,0],0] %s", cases[i].event);
-        int rank = 99;
-        assert_true(mu_openmpi_read_trace(line.text, &rank));
-        assert_int_equal(rank, cases[i].rank);
+    static const char *const starts[] = {"[a:9] [[7,0],0]", "[a:9] [prterun-a-9@0,0] [17.5]"};
+    static const char *const unfinished[] = {"", "\r45% [00:01, 9it/s]", "[rank0] "};
+    for (int i = 0; i < MU_COUNT(cases) * MU_COUNT(starts) * MU_COUNT(unfinished); i++) {
+        int which = i / MU_COUNT(starts) / MU_COUNT(unfinished), rank = 99;
+        const char *before = unfinished[i / MU_COUNT(starts) % MU_COUNT(unfinished)];
+        mu_text line =
+            mu_text_of("%s%s %s", before, starts[i % MU_COUNT(starts)], cases[which].event);
+        assert_ptr_equal(mu_openmpi_find_trace(line.text, &rank), line.text + strlen(before));
+        assert_int_equal(rank, cases[which].rank);
     }
-    assert_false(mu_openmpi_read_trace("<6>step 5, loss 2.1", &(int){-1}));
+    assert_null(mu_openmpi_find_trace("<6>step 5, loss 2.1", &(int){0}));
+    assert_null(mu_openmpi_find_trace("[rank0] ACTIVATION checkpointing is on", &(int){0}));
 }
 
 static void each_launchers_variable_makes_a_rank(void **state)
