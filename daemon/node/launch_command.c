@@ -47,7 +47,7 @@ static mu_node_set followers_of(const mu_launch *launch)
     return followers;
 }
 
-int mu_launch_world_size(const mu_supervisor *supervisor)
+static int world_size(const mu_supervisor *supervisor)
 {
     int ranks = 0;
     MU_FOR_EACH_NODE (node, &supervisor->launch.members)
@@ -55,19 +55,25 @@ int mu_launch_world_size(const mu_supervisor *supervisor)
     return ranks;
 }
 
+bool mu_launch_uses_mpirun(const mu_supervisor *supervisor)
+{
+    return mu_supervisor_leads(supervisor) && world_size(supervisor) > 1;
+}
+
 json_t *mu_launch_command(const mu_peers *peers, bool paused)
 {
     const mu_cluster_config *cluster = &peers->config->cluster;
     mu_node_set followers = followers_of(&peers->supervisor->launch);
     mu_mpi_host hosts[MU_MAX_NODES] = {{cluster->address.sin_addr, cluster->ranks}};
-    int count = 1, ranks = mu_launch_world_size(peers->supervisor);
+    int count = 1, ranks = world_size(peers->supervisor);
     MU_FOR_EACH_NODE (node, &followers)
         hosts[count++] = (mu_mpi_host){mu_transport_address(peers->transport, node),
                                        peers->members[node].heartbeat.ranks};
     /* A node that is not a member is taken to have as many ranks as this one. */
     json_t *rank =
         rank_command(peers->config, ranks + (cluster->size - count) * cluster->ranks, paused);
-    return ranks == 1 ? rank : mu_openmpi_mpirun(cluster, hosts, count, rank);
+    return mu_launch_uses_mpirun(peers->supervisor) ? mu_openmpi_mpirun(cluster, hosts, count, rank)
+                                                    : rank;
 }
 
 mu_node_set mu_launch_nodes_at_fault(const mu_supervisor *supervisor, int64_t first, int64_t count)

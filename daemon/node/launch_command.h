@@ -8,7 +8,8 @@
 
 #include "daemon/node/peers.h"
 
-int mu_launch_world_size(const mu_supervisor *supervisor);
+/* Whether this node's process of the supervisor's launch is mpirun. */
+bool mu_launch_uses_mpirun(const mu_supervisor *supervisor);
 
 /* For the supervisor's launch. Returns a new list of strings. */
 json_t *mu_launch_command(const mu_peers *peers, bool paused);

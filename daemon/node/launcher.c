@@ -99,16 +99,10 @@ static int open_pipe(mu_launcher *launcher, mu_line_stream **stream, mu_line_han
     return ends[1];
 }
 
-/* Whether this node leads several ranks. A single rank is started without mpirun. */
-static bool runs_mpirun(const mu_supervisor *supervisor)
-{
-    return mu_supervisor_leads(supervisor) && mu_launch_world_size(supervisor) > 1;
-}
-
 /* Takes over the command. The errors of mpirun are read, since they tell of a rank's death. */
 static bool start(mu_launcher *launcher, json_t *command, mu_error *error)
 {
-    bool traced = runs_mpirun(launcher->peers->supervisor);
+    bool traced = mu_launch_uses_mpirun(launcher->peers->supervisor);
     int output = open_pipe(launcher, &launcher->output, on_output, MAX_OUTPUT_LINE, error);
     int errors = traced ? open_pipe(launcher, &launcher->errors, on_errors, MAX_ERRORS_LINE, error)
                         : STDERR_FILENO;

@@ -41,25 +41,11 @@ void mu_line_stream_close(mu_line_stream *stream)
         uv_close(&stream->handle, destroy);
 }
 
-/* Makes room for more input, unless the limit is reached or memory is short. */
-static void grow(mu_line_stream *stream)
-{
-    if (stream->used < stream->capacity || stream->capacity >= stream->limit)
-        return;
-    size_t capacity = stream->capacity ? 2 * stream->capacity : FIRST_CAPACITY;
-    char *input = realloc(stream->input, capacity);
-    if (input) {
-        stream->input = input;
-        stream->capacity = capacity;
-    }
-}
-
 static void finish_last_line(mu_line_stream *stream)
 {
     if (!stream->takes_partial_lines || stream->used == 0 || uv_is_closing(&stream->handle))
         return;
-    grow(stream);
-    stream->input[mu_min((int64_t)stream->used, (int64_t)stream->capacity - 1)] = '\0';
+    stream->input[stream->used] = '\0';
     stream->used = 0;
     stream->on_line(stream, stream->input);
 }
@@ -76,7 +62,14 @@ static void end(mu_line_stream *stream, int status)
 static void give_buffer(uv_handle_t *handle, size_t suggested, uv_buf_t *buffer)
 {
     mu_line_stream *stream = (mu_line_stream *)handle;
-    grow(stream);
+    if (stream->used == stream->capacity && stream->capacity < stream->limit) {
+        size_t capacity = stream->capacity ? 2 * stream->capacity : FIRST_CAPACITY;
+        char *input = realloc(stream->input, capacity + 1); /* for the NUL of a last line */
+        if (input) {
+            stream->input = input;
+            stream->capacity = capacity;
+        }
+    }
     *buffer =
         uv_buf_init(stream->input + stream->used, (unsigned)(stream->capacity - stream->used));
 }

@@ -216,16 +216,14 @@ json_t *mu_openmpi_mpirun(const mu_cluster_config *cluster, const mu_mpi_host *h
     return words;
 }
 
-/* Where the first match begins, or NULL. */
-static const char *find(const char *text, const char *pattern)
+static bool matches(const char *value, const char *pattern)
 {
-    regex_t compiled;
-    regmatch_t match;
-    if (regcomp(&compiled, pattern, REG_EXTENDED) != 0)
-        return NULL;
-    bool found = regexec(&compiled, text, 1, &match, 0) == 0;
-    regfree(&compiled);
-    return found ? text + match.rm_so : NULL;
+    regex_t whole;
+    if (regcomp(&whole, mu_text_of("^%s$", pattern).text, REG_EXTENDED | REG_NOSUB) != 0)
+        return false;
+    bool matched = regexec(&whole, value, 0, NULL, 0) == 0;
+    regfree(&whole);
+    return matched;
 }
 
 json_t *mu_openmpi_orted(const mu_cluster_config *cluster, const json_t *values, mu_error *error)
@@ -238,7 +236,7 @@ json_t *mu_openmpi_orted(const mu_cluster_config *cluster, const json_t *values,
     set(words, rte->scope, "ess", "env");
     for (int i = 0; i < MU_COUNT(rte->passed); i++) {
         const char *name = rte->passed[i].name, *value = mu_json_get_text(values, name);
-        if (!find(value, mu_text_of("^%s$", rte->passed[i].pattern).text)) {
+        if (!matches(value, rte->passed[i].pattern)) {
             mu_error_set(error, MU_FAILED, "the launch has no %s that suits %s", name,
                          mu_mpi_library().text);
             json_decref(words);
@@ -285,19 +283,36 @@ json_t *mu_openmpi_read_agent(const char *line)
     return mark ? json_loads(mark + strlen(AGENT_MARK), 0, NULL) : NULL;
 }
 
+/* A pattern that is compiled at its first use and kept, since the trace has lines for each rank. */
+typedef struct {
+    const char *text;
+    regex_t compiled;
+    bool ready;
+} trace_pattern;
+
+/* Where the first match begins, or NULL. */
+static const char *find(trace_pattern *pattern, const char *line)
+{
+    regmatch_t match;
+    pattern->ready =
+        pattern->ready || regcomp(&pattern->compiled, pattern->text, REG_EXTENDED) == 0;
+    bool found = pattern->ready && regexec(&pattern->compiled, line, 1, &match, 0) == 0;
+    return found ? line + match.rm_so : NULL;
+}
+
 /*
  * Version 4 writes "[host:9] [[7,0],0] ACTIVATE PROC [[7,1],RANK] STATE ...",
  * and version 5 "[host:9] [NAME@0,0] [TIME] ACTIVATE PROC [NAME@1,RANK] STATE ...".
  */
 const char *mu_openmpi_find_trace(const char *line, int *dead_rank)
 {
-    static const char START[] =
-        "\\[[^][ ]+:" NUMBER "] \\[[^ ]+] (\\[[0-9.]+] )?ACTIVAT(E|ING) (JOB|PROC) ";
-    static const char DEATH[] =
-        "] ACTIVATE PROC [^ ]*(,1]|@1),[0-9]{1,9}] STATE "
-        "(ABORTED BY SIGNAL|EXITED WITH NON-ZERO|TERMINATED WITHOUT SYNC|FAILED TO)";
-    const char *trace = strstr(line, "] ACTIVAT") ? find(line, START) : NULL;
-    const char *death = trace ? find(trace, DEATH) : NULL;
+    static trace_pattern any_event = {
+        .text = "\\[[^][ ]+:" NUMBER "] \\[[^ ]+] (\\[[0-9.]+] )?ACTIVAT(E|ING) (JOB|PROC) "};
+    static trace_pattern rank_death = {
+        .text = "] ACTIVATE PROC [^ ]*(,1]|@1),[0-9]{1,9}] STATE "
+                "(ABORTED BY SIGNAL|EXITED WITH NON-ZERO|TERMINATED WITHOUT SYNC|FAILED TO)"};
+    const char *trace = strstr(line, "] ACTIVAT") ? find(&any_event, line) : NULL;
+    const char *death = trace ? find(&rank_death, trace) : NULL;
     *dead_rank = death ? (int)strtol(strchr(strpbrk(death, "@,") + 1, ',') + 1, NULL, 10) : -1;
     return trace;
 }

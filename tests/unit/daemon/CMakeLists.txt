@@ -1,6 +1,6 @@
 add_unit_test(crashes LINK mu_commands)
 add_unit_test(lifecycle LINK mu_commands)
-foreach(name line_stream mac membership openmpi roster)
+foreach(name line_stream mac membership openmpi rank_death roster)
   add_unit_test(${name} LINK mu_node PkgConfig::SODIUM)
 endforeach()
 add_subdirectory(simulation)

@@ -72,13 +72,16 @@ static void the_trace_names_a_rank_that_dies(void **state)
     };
     static const char *const starts[] = {"[a:9] [[7,0],0]", "[a:9] [prterun-a-9@0,0] [17.5]"};
     static const char *const unfinished[] = {"", "\r45% [00:01, 9it/s]", "[rank0] "};
-    for (int i = 0; i < MU_COUNT(cases) * MU_COUNT(starts) * MU_COUNT(unfinished); i++) {
-        int which = i / MU_COUNT(starts) / MU_COUNT(unfinished), rank = 99;
-        const char *before = unfinished[i / MU_COUNT(starts) % MU_COUNT(unfinished)];
-        mu_text line =
-            mu_text_of("%s%s %s", before, starts[i % MU_COUNT(starts)], cases[which].event);
-        assert_ptr_equal(mu_openmpi_find_trace(line.text, &rank), line.text + strlen(before));
-        assert_int_equal(rank, cases[which].rank);
+    for (int i = 0; i < MU_COUNT(cases); i++) {
+        for (int j = 0; j < MU_COUNT(starts); j++) {
+            for (int k = 0; k < MU_COUNT(unfinished); k++) {
+                mu_text line = mu_text_of("%s%s %s", unfinished[k], starts[j], cases[i].event);
+                int rank = 99;
+                assert_ptr_equal(mu_openmpi_find_trace(line.text, &rank),
+                                 line.text + strlen(unfinished[k]));
+                assert_int_equal(rank, cases[i].rank);
+            }
+        }
     }
     assert_null(mu_openmpi_find_trace("<6>step 5, loss 2.1", &(int){0}));
     assert_null(mu_openmpi_find_trace("[rank0] ACTIVATION checkpointing is on", &(int){0}));
