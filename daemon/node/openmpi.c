@@ -105,6 +105,8 @@ static const runtime PRRTE = {
               {"rml_base_radix", "1024"},
               {"prte_leave_session_attached", "1"},
               {"odls_base_num_threads", "0"},
+              /* prted goes by this one. With threads it can miss the exit of a short-lived rank. */
+              {"odls_base_max_threads", "0"},
               {"ras", "^slurm"},
               {"oob_tcp_disable_ipv6_family", "1"}},
     .passed = {{"ess_base_nspace", NAMESPACE},

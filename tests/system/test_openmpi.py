@@ -36,6 +36,7 @@ def test_a_cluster_loses_its_leader_and_ends_on_the_same_bits(new_run, tmp_path,
         a, b, c = (Node(run, host, openmpi) for host in hosts)
         assert c.wait_for_a_step_on(a, b, c)["ranks"] == 6
         assert len(ranks_on(b)) == 2  # or else a fork between them would outlive a kill
+        assert children(rank_of(b.daemon)) == ranks_on(b)  # the main thread has forked them
         wait_for(run.names, "a checkpoint")
         a.daemon.process.kill()
         c.wait_for_a_step_on(b, c)
