@@ -1,9 +1,12 @@
 """A run whose folder is in a bucket, on a real S3 server behind a proxy that spoils requests."""
 
 import json
+import math
 import os
+import re
 import signal
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -63,6 +66,19 @@ def assert_like_local(run, bucket, local):
     assert step > 0 and history(run, bucket) == local.history()
 
 
+def watched(run):
+    """What watch shows of the run itself. The checkpoint's age is checked against the clock."""
+    saved = run.ctl("watch", "--once")["checkpoint"]["time"]
+    earliest = time.time() - saved
+    line = muonctl("--run-dir", run.dir, "watch", "--once").stdout
+    latest = time.time() - saved
+    parts = re.fullmatch(r"[\d-]+ [\d:]+ (.*), (?:(\d+)m )?(\d+)s old\n", line)
+    assert parts, line
+    facts, minutes, seconds = parts.groups("0")
+    assert math.floor(earliest) <= 60 * int(minutes) + int(seconds) <= math.ceil(latest)
+    return facts
+
+
 def elsewhere(run, bucket):
     """Make the run's owner seem to be on another machine."""
     key = bucket.keys(f"{run.dir.name}/commits/")[0]
@@ -95,8 +111,8 @@ def test_a_run_moves_across_rank_counts_and_ends_like_a_local_one(
     muonctl("--run-dir", run.dir, "diff", local.names()[0], f"{run.dir}/", expect=1)
     assert run.ctl("inspect", "--config", run.config_path)["restore"]["ok"]
     assert run.ctl("wait")["state"] == "finished"
-    shown = [muonctl("--run-dir", r.dir, "watch", "--once").stdout for r in (run, copy)]
-    assert "finished" in shown[0] and shown[0].split()[1:] == shown[1].split()[1:]
+    shown = watched(run)
+    assert shown.startswith("finished; ") and shown == watched(copy)
     assert "finished" in muonctl("--run-dir", run.dir, "status", expect=3).stdout
     for source, name in ((run, "a"), (local, "b")):
         muonctl("export", source.dir, tmp_path / name)
