@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +45,12 @@ def test_both_are_schemas() -> None:
     Draft202012Validator.check_schema(CONFIG_SCHEMA)
 
 
+def catch_up(listener: Connection) -> list[Any]:
+    """Read the events so far. A subscriber that is far behind would miss the later ones."""
+    listener.send("status")
+    return list(takewhile(lambda message: "id" not in message, map(json.loads, listener.lines)))
+
+
 def test_real_messages(new_run: Callable[..., Run]) -> None:
     run = new_run(ENDLESS | {"train.dtype": "fp16", "train.eval_every": 1})
     socket = run.start("--paused").wait_until("paused")["socket"]
@@ -75,7 +82,9 @@ def test_real_messages(new_run: Callable[..., Run]) -> None:
                 with Connection(socket) as client:
                     client.send("resume", **{"from": "nothing"})
                     check(client.receive(), "refusal")
-        notifications = [json.loads(line) for line in listener.lines]
+            if method == "pause":
+                notifications = catch_up(listener)
+        notifications += [json.loads(line) for line in listener.lines]
     for notification in notifications:
         lines.validate(notification)
         check(notification["params"], "event")

@@ -73,17 +73,17 @@ def test_beyond_1000_clients_the_quietest_are_disconnected(new_run):
 
 
 def test_clients_that_stall_or_flood_are_not_read(new_run):
-    served = Served(new_run(SHORT_STEPS))
+    served = Served(new_run(SHORT_STEPS), "--paused")
     with contextlib.ExitStack() as stack:
         halfway, deaf, flooding = (stack.enter_context(Connection(served.path)) for _ in range(3))
         halfway.socket.sendall(STATUS[:20])
-        deaf.send("subscribe")
+        sequence = deaf.call("subscribe")["sequence"]
+        served.run.ctl("resume")
         assert flood(flooding, STATUS) < 4 * MIB
         served.daemon.wait_until("running", step=1500)  # more events than the buffers hold
         halfway.socket.sendall(STATUS[20:])
         assert halfway.receive()["result"]["state"] == "running"
 
-        sequence = deaf.receive()["result"]["sequence"]
         while (event := deaf.receive()["params"])["sequence"] == sequence + 1:
             sequence += 1
             assert sequence < 1500, "every event was kept for it"
