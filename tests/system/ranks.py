@@ -1,6 +1,7 @@
 """Reaches into a running job's processes."""
 
 import contextlib
+import os
 import resource
 import signal
 from pathlib import Path
@@ -28,15 +29,20 @@ def failing_writes(daemon, rank):
 
 
 def freeze(daemon):
-    """Stop a job of one rank, and wait until all its threads stand still."""
-    daemon.process.send_signal(signal.SIGSTOP)
-    threads = Path(f"/proc/{daemon.process.pid}/task")
+    """Stop rank 0, which serves the socket, and wait until all its threads stand still."""
+    pid = pid_of_rank(daemon, 0)
+    os.kill(pid, signal.SIGSTOP)
+    threads = Path(f"/proc/{pid}/task")
 
     def stopped():
         with contextlib.suppress(OSError):  # a writer may be just ending
             return all(") T " in (thread / "stat").read_text() for thread in threads.iterdir())
 
     wait_for(stopped, "the freeze")
+
+
+def thaw(daemon):
+    os.kill(pid_of_rank(daemon, 0), signal.SIGCONT)
 
 
 def descriptors(pid):

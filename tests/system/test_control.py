@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 from harness import ENDLESS, Connection, assert_same_run, muonctl, wait_for
+from ranks import freeze, thaw
 
 CONSTANT = ENDLESS | {"schedule": {"kind": "constant"}}
 
@@ -35,8 +36,10 @@ def test_commands_can_be_repeated(new_run):
     path = run.ctl("status")["socket"]
     with Connection(path) as first, Connection(path) as second:
         assert first.call("pause")["state"] == second.call("pause")["state"] == "paused"
+        freeze(daemon)  # or else it could exit before the second stop is sent
         first.send("stop")
         second.send("stop")
+        thaw(daemon)
         assert first.receive()["result"]["state"] == "stopped"
     run.train("--until", 0)  # at once: the lock and the socket are free
     daemon.wait()

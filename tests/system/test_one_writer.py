@@ -1,10 +1,9 @@
 """A run has one owner, whatever happened to the one before."""
 
-import signal
 import time
 
 from harness import ENDLESS, Connection, assert_same_run, wait_for
-from ranks import freeze
+from ranks import freeze, thaw
 
 KEYS = ENDLESS | {"checkpoint.keep": 1}
 
@@ -41,7 +40,7 @@ def replace_and_wake(run, frozen, socket, new_run):
     end = len(run.metrics()) + 5
     run.train("--socket", socket + "2", "--until", end)
     before = contents(run)
-    frozen.process.send_signal(signal.SIGCONT)
+    thaw(frozen)
     assert "was taken over by another muond" in frozen.wait(1)
     assert contents(run).keys() - before.keys() <= {run.dir / "status.json.new"}
     for path, content in before.items():
@@ -69,7 +68,7 @@ def test_an_owner_that_froze_within_a_save_cannot_commit(new_run):
     socket = frozen.wait_until("running", step=2)["socket"]
 
     def frozen_before_a_commit():
-        frozen.process.send_signal(signal.SIGCONT)
+        thaw(frozen)
         time.sleep(0.002)
         freeze(frozen)
         return any(run.dir.glob("staging/*/*[0-9]/manifest.json"))

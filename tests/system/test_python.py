@@ -15,7 +15,8 @@ from muond.torch_files import Tensor
 
 
 def test_the_client_controls_a_run_and_receives_its_events(new_run):
-    run = new_run(ENDLESS)
+    """The steps are long, so that a client which is held up does not fall behind by hundreds."""
+    run = new_run(ENDLESS | {"train.batch_size": 1000})
     daemon = run.start("--paused")
     daemon.wait_until("paused")
     wait_for((run.dir / "status.json").exists, "the first record")

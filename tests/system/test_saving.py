@@ -7,7 +7,7 @@ import time
 
 import pytest
 from harness import ENDLESS, Connection, assert_same_run, wait_for
-from ranks import freeze, pid_of_rank
+from ranks import freeze, pid_of_rank, thaw
 from test_preemption import WATCHED, slow_syncs
 
 
@@ -52,7 +52,7 @@ def test_requests_that_wait_together_share_a_save(new_run):
     freeze(daemon)
     for client in clients:
         client.send("checkpoint")
-    daemon.process.send_signal(signal.SIGCONT)
+    thaw(daemon)
     paths = {client.receive()["result"]["path"] for client in clients}
     assert len(paths) == len(run.names()) < len(clients)
 
