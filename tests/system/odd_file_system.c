@@ -7,7 +7,8 @@
  * - localflock grants every lock, as to clients on different machines.
  * - gcsfuse cannot rename a folder.
  * - mountpoint cannot do that either, and writes a file only from its start to its end.
- * - quota refuses a write that would bring the folder over $ODD_QUOTA bytes.
+ * - quota refuses a write that would bring the folder over $ODD_QUOTA bytes, unless it fits in
+ *   the blocks that its file has already.
  */
 #include <dlfcn.h>
 #include <errno.h>
@@ -136,13 +137,20 @@ static int count_bytes(const char *path, const struct stat *status, int kind, st
     return 0;
 }
 
-static bool exceeds_quota(off_t growth)
+static off_t blocks_for(off_t size)
+{
+    enum { BLOCK_BYTES = 1024 };
+    return (size + BLOCK_BYTES - 1) / BLOCK_BYTES;
+}
+
+static bool exceeds_quota(off_t old_size, off_t new_size)
 {
     const char *folder = getenv("ODD_FOLDER"), *quota = getenv("ODD_QUOTA");
     used = 0;
     if (folder)
         nftw(folder, count_bytes, 16, FTW_PHYS);
-    return quota && growth > 0 && used + growth > strtoll(quota, NULL, 10);
+    return quota && blocks_for(new_size) > blocks_for(old_size) &&
+           used + new_size - old_size > strtoll(quota, NULL, 10);
 }
 
 ssize_t pwrite(int file, const void *data, size_t size, off_t offset)
@@ -152,7 +160,7 @@ ssize_t pwrite(int file, const void *data, size_t size, off_t offset)
         return -1;
     if (is_open_on("mountpoint", file) && offset != status.st_size)
         return refuse(EINVAL);
-    if (is_open_on("quota", file) && exceeds_quota(offset + (off_t)size - status.st_size))
+    if (is_open_on("quota", file) && exceeds_quota(status.st_size, offset + (off_t)size))
         return refuse(EDQUOT);
     return REAL(pwrite)(file, data, size, offset);
 }

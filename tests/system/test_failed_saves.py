@@ -126,11 +126,18 @@ def test_a_full_disk(small_disk, new_run):
     assert_recovers(run, daemon, new_run)
 
 
+def shorten_lock(run):
+    """The next owner's text will be longer, as it is whenever process ids gain a digit."""
+    lock = run.dir / "lock"
+    lock.write_text(lock.read_text().splitlines(keepends=True)[0])
+
+
 def test_a_dead_save_that_filled_the_disk_does_not_block_the_restart(small_disk, new_run):
     run = new_run(KEYS)
     run.dir = small_disk / "run"
     run.train("--until", 2)
     (run.dir / "owner").unlink()  # as in a folder of the first release
+    shorten_lock(run)
     dead = run.dir / "staging/0123456789abcdef/000002-step-3"
     dead.mkdir(parents=True)
     fill(dead / "rank-00000.safetensors")

@@ -5,7 +5,7 @@ import shutil
 import pytest
 from harness import assert_same_run, assert_undisturbed, wait_for
 from test_damage import flip
-from test_failed_saves import small_disk  # noqa: F401
+from test_failed_saves import shorten_lock, small_disk  # noqa: F401
 from test_file_systems import played
 from test_saving import steps_kept
 
@@ -178,6 +178,7 @@ def test_a_run_that_ends_without_room_waits_for_some(new_run):
 def test_a_lack_of_room_spares_the_newest_good_checkpoint(new_run):
     run = new_run({"checkpoint.every_steps": 2})
     run.train("--until", 6)
+    shorten_lock(run)
     paused(run, env=quota(run, 2.7 * checkpoint_bytes(new_run)))
     flip(run.checkpoint().path / "rank-00000.safetensors", -1)
     assert "Disk quota exceeded" in run.ctl("checkpoint", expect=1)
