@@ -1,5 +1,6 @@
 """Drives the real muond and muonctl, and reads what they write."""
 
+import contextlib
 import copy
 import json
 import os
@@ -196,10 +197,14 @@ class Daemon:
         assert expect is None or status == expect, f"exit status {status}\n{self.log}"
         return self.log
 
+    def kill_ranks(self):
+        for pid in self.pids():
+            with contextlib.suppress(ProcessLookupError):  # mpirun ends the rest after the first
+                os.kill(pid, signal.SIGKILL)
+
     def kill(self):
         if self.process.poll() is None:
-            for pid in self.pids():
-                os.kill(pid, signal.SIGKILL)
+            self.kill_ranks()
             self.process.kill()
         self.process.wait()
 

@@ -1,10 +1,8 @@
 """The socket's methods, through muonctl and as raw JSON-RPC."""
 
 import json
-import os
 import resource
 import shutil
-import signal
 import socket
 from pathlib import Path
 
@@ -168,8 +166,7 @@ def test_set_acts_at_one_step_and_survives_a_kill(new_run):
     daemon = run.start(ranks=3)
     daemon.wait_until("running", step=2)
     step = run.ctl("set", "muon.lr=0.01", "adamw.weight_decay=0.1", "train.grad_clip=0.5")["step"]
-    for pid in daemon.pids():  # mpirun lives on to pass their last lines to the log
-        os.kill(pid, signal.SIGKILL)
+    daemon.kill_ranks()  # mpirun lives on to pass their last lines to the log
     assert "set muon.lr from 0.02 to 0.01" in daemon.wait(None)
     assert "muon.lr stays 0.01" in run.train("--until", step + 10, ranks=2)
     saved = run.checkpoint()
