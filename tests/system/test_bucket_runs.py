@@ -4,7 +4,6 @@ import json
 import math
 import os
 import re
-import signal
 import threading
 import time
 from pathlib import Path
@@ -19,6 +18,7 @@ from harness import (
     muonctl,
     wait_for,
 )
+from ranks import freeze, thaw
 
 QUICK = {"train.batch_size": 2, "data.val": None}
 
@@ -268,10 +268,10 @@ def test_a_second_job_is_refused_and_a_frozen_one_is_replaced(bucket_run, new_ru
     assert "is in use by another muond" in run.train("--socket", sockets / "a", expect=1)
     run.ctl("checkpoint")
 
-    os.kill(old.process.pid, signal.SIGSTOP)
+    freeze(old)
     run.train("--socket", sockets / "b", "--until", 5)
     names = listed(run)
-    os.kill(old.process.pid, signal.SIGCONT)
+    thaw(old)
     muonctl("--run-dir", run.dir, "resume", expect=None)
     assert "was taken over" in old.wait(expect=1)
     assert listed(run) == uploaded(run, bucket) == names

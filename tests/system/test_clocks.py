@@ -2,13 +2,12 @@
 
 import contextlib
 import json
-import os
-import signal
 import subprocess
 import time
 
 import pytest
 from harness import BIN, ENDLESS, muonctl, wait_for
+from ranks import freeze, thaw
 from terminal import Terminal
 
 HOUR = 3600
@@ -47,10 +46,9 @@ def assert_goes_on(daemon):
 
 @contextlib.contextmanager
 def suspended(daemon):
-    daemon.process.send_signal(signal.SIGSTOP)
-    os.waitid(os.P_PID, daemon.process.pid, os.WSTOPPED)
+    freeze(daemon)
     yield
-    daemon.process.send_signal(signal.SIGCONT)
+    thaw(daemon)
 
 
 @pytest.mark.parametrize("form", ["seconds", "date", "slurm"])
